@@ -1,0 +1,1 @@
+"""Errors, settings and text: what every stage may use."""

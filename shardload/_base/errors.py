@@ -1,0 +1,52 @@
+"""The errors that callers catch. All survive pickling, so they cross processes as themselves."""
+
+
+class ShardloadError(Exception):
+    """Base of every error that shardload raises about a checkpoint, a store or a world."""
+
+
+class CorruptCheckpointError(ShardloadError):
+    """The stored bytes are damaged. `tensors` names the damaged tensors, where known."""
+
+    tensors: tuple[str, ...] = ()
+
+
+class IncompleteLoadError(ShardloadError):
+    """Some bytes did not arrive exactly once, or the store kept failing."""
+
+
+class SourceChangedError(ShardloadError):
+    """The object was replaced or deleted while it was being read."""
+
+
+class UnsupportedFormatError(ShardloadError):
+    """The object is not a checkpoint that shardload reads."""
+
+
+class UnsafeCheckpointError(ShardloadError):
+    """Loading would run code that `weights_only=True` does not allow."""
+
+
+class MismatchError(ShardloadError):
+    """The checkpoint does not fit the model, optimizer, filter or device that was asked for."""
+
+
+class LimitError(ShardloadError):
+    """The checkpoint is past a limit in `Config`, or does not fit in memory."""
+
+
+class WorldError(ShardloadError):
+    """The workers could not be started, or one was lost."""
+
+
+def past_limit(name: str, what: str, setting: str, limit: int) -> LimitError:
+    return LimitError(
+        f"{name}: {what}, past the limit {setting}={limit}. "
+        f"If you trust the file, raise it with Config({setting}=...)."
+    )
+
+
+def damaged(name: str, cause: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{name} is damaged: {cause}. Copy it again from its origin, or use another checkpoint."
+    )

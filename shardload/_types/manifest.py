@@ -1,0 +1,93 @@
+"""What a checkpoint holds and where, whatever its format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardload._base.text import format_size
+from shardload._types.geometry import Shape
+from shardload._types.tree import Dense, Global
+
+if TYPE_CHECKING:
+    import torch
+
+Path = tuple[Any, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """One version of one object."""
+
+    path: str = field(repr=False)  # may hold a signature; show `name` instead
+    name: str
+    size: int
+    version: str  # empty where the store gives none
+    # Inode and change time: finer than `version`, but they mean something on one host only.
+    local_version: tuple[str, int, int] | None = field(default=None, repr=False)
+
+
+class Record(NamedTuple):
+    """One stored run of tensor bytes."""
+
+    file: int
+    name: str
+    offset: int  # in the whole file
+    nbytes: int
+    crc: int | None = None
+    # Bytes that must stand at `mark_offset`, just before the data. They confirm `offset`.
+    mark: bytes = b""
+    mark_offset: int = 0
+    deflated_bytes: int | None = None
+    swap_width: int = 1  # above 1 if stored in the other byte order
+    location: str = "cpu"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class TensorInfo:
+    """One named tensor. Public: `name`, `shape`, `dtype`, `nbytes` and `kind`."""
+
+    name: str
+    path: Path
+    node: Any
+    kind: str
+    shape: Shape
+    dtype: torch.dtype | None
+    parts: tuple[Dense, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(part.shape) * part.dtype.itemsize for part in self.parts)
+
+    def __repr__(self) -> str:
+        return f"TensorInfo({self.name!r}, {self.kind}, shape={self.shape}, dtype={self.dtype})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Manifest:
+    """A checkpoint's contents. Public: `uri`, `format`, `byteorder`, `tensors` and `nbytes`."""
+
+    uri: str
+    format: str
+    byteorder: str
+    tensors: Mapping[str, TensorInfo]
+    files: tuple[File, ...]
+    records: tuple[Record, ...]
+    root: Any
+    globals: frozenset[Global]
+    is_local: bool
+    buffers_reads: bool
+    ends_at: int  # in the first file
+    retries: int
+    seconds: float
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of tensor data, counting shared memory once."""
+        return sum(record.nbytes for record in self.records)
+
+    def __repr__(self) -> str:
+        size = format_size(self.nbytes)
+        return f"Manifest({self.uri!r}, {self.format}, {len(self.tensors)} tensors, {size})"

@@ -1,0 +1,134 @@
+"""The saved object as an inert tree: builtin containers and scalars, plus the nodes below.
+
+Nothing here can run. Nodes compare by identity, so shared objects stay shared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardload._types.geometry import Box, Region, Shape
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A class or function, by name."""
+
+    module: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """A dense tensor over one record or, with `is_storage`, a bare storage."""
+
+    record: int
+    dtype: torch.dtype
+    offset: int  # in elements
+    shape: Shape
+    stride: Shape
+    requires_grad: bool = False
+    bits: dict[str, bool] | None = None  # torch's lazy "conj" and "neg"
+    is_storage: bool = False
+
+    @property
+    def region(self) -> Region:
+        return Region(self.offset, self.shape, self.stride)
+
+
+class Piece(NamedTuple):
+    box: Box
+    view: View
+
+
+@dataclass(slots=True, eq=False)
+class Mosaic:
+    """A dense tensor stored as pieces that tile it, as a Distributed Checkpoint does."""
+
+    dtype: torch.dtype
+    shape: Shape
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """An object that a pickle makes by calling `func`, and then fills."""
+
+    func: Any
+    args: tuple[Any, ...]
+    is_new: bool = False  # made by func.__new__
+    kwargs: dict[str, Any] | None = None
+    items: dict[Any, Any] | None = None
+    elements: list[Any] | None = None
+    states: list[Any] = field(default_factory=list)
+    after: list[Call] = field(default_factory=list)  # called for their effect on this object
+
+    @property
+    def path(self) -> str:
+        return self.func.path if type(self.func) is Global else ""
+
+
+Dense = View | Mosaic
+BRANCHES = frozenset({dict, list, tuple, set, frozenset, Call})
+
+ORDERED_DICT = Global("collections", "OrderedDict")
+# The parser rewrites this call's arguments to (tensor, subclass, state).
+SUBCLASS = Global("torch._tensor", "_rebuild_from_type_v2")
+QUANTIZED = "torch._utils._rebuild_qtensor"
+SPARSE = "torch._utils._rebuild_sparse_tensor"
+NESTED = "torch._utils._rebuild_nested_tensor"
+WRAPPER = "torch._utils._rebuild_wrapper_subclass"
+META = "torch._utils._rebuild_meta_tensor_no_storage"
+
+
+def children(node: Any) -> Iterable[Any]:
+    """Everything that a branch refers to."""
+    if type(node) is dict:
+        return [*node, *node.values()]
+    if type(node) is Call:
+        return [*own_parts(node), *children(node.items or {})]
+    return node
+
+
+def own_parts(call: Call) -> list[Any]:
+    """What a call refers to besides its items."""
+    keywords = (call.kwargs or {}).values()
+    return [call.func, *call.args, *keywords, *(call.elements or ()), *call.states, *call.after]
+
+
+def mapping_of(node: Any) -> dict[Any, Any] | None:
+    """The items of a dict or of a dict subclass."""
+    if type(node) is Call:
+        return node.items
+    return node if type(node) is dict else None
+
+
+def dense_in(node: Any, *, skip: Iterable[str] = ()) -> list[Dense]:
+    """Each dense tensor under `node`, once, leaving out those inside the calls in `skip`."""
+    found: list[Dense] = []
+    seen: set[int] = set()
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        kind = type(node)
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if kind is View or kind is Mosaic:
+            found.append(node)
+        elif kind in BRANCHES and not (kind is Call and node.path in skip):
+            pending += children(node)
+    return found
+
+
+def pieces_of(dense: Dense) -> tuple[Piece, ...]:
+    return dense.pieces if isinstance(dense, Mosaic) else (Piece(Box.whole(dense.shape), dense),)

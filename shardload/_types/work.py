@@ -1,0 +1,163 @@
+"""What a rank wants (Demand), what it is told to do (Part), and what it did (Outcome)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardload._types.geometry import Box, Region, Shape, add, subtract
+from shardload._types.manifest import File, Record
+from shardload._types.tree import Dense, pieces_of
+
+if TYPE_CHECKING:
+    import torch
+
+# Chunks are cut at multiples of the widest element from a record's start, so none is split.
+GRAIN = 16
+
+
+class Target(NamedTuple):
+    """A tensor that a rank fills."""
+
+    dtype: torch.dtype
+    shape: Shape
+    location: str = "cpu"  # the device that it was saved from
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Want(NamedTuple):
+    """Bytes of a record that belong in a target.
+
+    With no `region` they fill the whole target in order. With one, its elements go to the box of
+    the same shape at `origin`.
+    """
+
+    record: int
+    start: int
+    stop: int
+    target: int
+    dtype: torch.dtype  # as stored
+    region: Region | None = None
+    origin: Shape = ()
+    bits: dict[str, bool] | None = None
+
+
+@dataclass(slots=True)
+class Demand:
+    targets: list[Target] = field(default_factory=list)
+    wants: list[Want] = field(default_factory=list)
+
+    def add_target(self, target: Target) -> int:
+        self.targets.append(target)
+        return len(self.targets) - 1
+
+    def want_box(self, dense: Dense, box: Box, target: int, origin: Shape) -> None:
+        """Ask for `box` of a saved tensor, to be placed at `origin` in a target."""
+        for piece in pieces_of(dense):
+            if (common := box.overlap(piece.box)) is None:
+                continue
+            view = piece.view
+            region = view.region.part(Box(subtract(common.origin, piece.box.origin), common.shape))
+            start, stop = region.offset * view.dtype.itemsize, region.reach * view.dtype.itemsize
+            at = add(origin, subtract(common.origin, box.origin))
+            self.wants.append(
+                Want(view.record, start, stop, target, view.dtype, region, at, view.bits)
+            )
+
+
+class Seat(NamedTuple):
+    """Where a rank runs."""
+
+    node: str
+    cores: int
+
+
+class Chunk(NamedTuple):
+    """Bytes of one record that one rank reads."""
+
+    id: int
+    record: int
+    start: int
+    stop: int
+    rank: int
+    # Ranks that cannot exchange bytes each read their own copy of a record, checked on its own.
+    copy: int = 0
+
+
+class Read(NamedTuple):
+    """One request: neighbouring chunks, with the headers between them."""
+
+    file: int
+    start: int
+    stop: int
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(slots=True)
+class Round:
+    """One step of the exchange, as one rank sees it."""
+
+    reads: list[Read] = field(default_factory=list)
+    # By peer, in the order in which the message holds them.
+    sends: dict[int, list[tuple[Chunk, list[Want]]]] = field(default_factory=dict)
+    receives: dict[int, list[tuple[Chunk, list[Want]]]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Part:
+    """One rank's share of one pass over the checkpoint."""
+
+    files: tuple[File, ...]
+    records: dict[int, Record]
+    concurrency: int
+    reads: list[Read]  # for this rank alone
+    rounds: list[Round]  # for several ranks; every rank has the same number
+
+    @property
+    def all_reads(self) -> list[Read]:
+        return [*self.reads, *(read for step in self.rounds for read in step.reads)]
+
+
+class Receipt(NamedTuple):
+    """What really arrived for a chunk."""
+
+    chunk: int
+    record: int
+    start: int
+    stop: int
+    crc: int
+    wrong_mark: bytes | None = None  # what stood where the record's mark should be
+
+
+class ReadTrace(NamedTuple):
+    began: float  # seconds since the epoch
+    seconds: float
+    nbytes: int
+    thread: int
+    read_s: float
+    check_s: float
+
+
+@dataclass(slots=True)
+class Outcome:
+    """One rank's account of one pass."""
+
+    receipts: list[Receipt]
+    traces: list[ReadTrace]
+    device: str
+    bytes_read: int
+    requests: int
+    retries: int
+    seconds: float
+    place_s: float
+    exchange_s: float = 0.0
+
+
+def file_span(record: Record, start: int, stop: int) -> tuple[int, int]:
+    """Where a chunk lies in its file. A record's first chunk takes in the mark before it."""
+    first = record.mark_offset if start == 0 and record.mark else record.offset + start
+    return first, record.offset + (stop if record.deflated_bytes is None else record.deflated_bytes)
