@@ -1,0 +1,96 @@
+"""What every kind of store provides. Stores try once; `Source` does the retrying."""
+
+import posixpath
+from abc import ABC, abstractmethod
+
+from shardload._base.errors import IncompleteLoadError, SourceChangedError
+from shardload._types.manifest import File
+
+
+class Transient(Exception):
+    """A failure worth another try. `final` is the error to raise once tries run out."""
+
+    def __init__(self, cause: str, final: type[Exception] = IncompleteLoadError) -> None:
+        super().__init__(cause)
+        self.final = final
+
+
+class Body(ABC):
+    """The answer to one range request, consumed in order."""
+
+    position: int  # in the file, of the next byte; right even after a failure
+
+    @abstractmethod
+    def fill(self, buffer: memoryview, patience_s: float) -> None:
+        """Fill all of `buffer`, or raise."""
+
+    def close(self) -> None:  # noqa: B027 - most bodies hold nothing
+        pass
+
+
+class BufferedBody(Body):
+    """A body that has already arrived."""
+
+    def __init__(self, data: bytes, start: int, stop: int) -> None:
+        if len(data) < stop - start:
+            raise Transient(f"got {len(data)} of {stop - start} bytes")
+        self._data, self._start, self.position = memoryview(data), start, start
+
+    def fill(self, buffer: memoryview, patience_s: float) -> None:
+        at = self.position - self._start
+        buffer[:] = self._data[at : at + len(buffer)]
+        self.position += len(buffer)
+
+
+class Store(ABC):
+    is_local = False
+    # Whether a read is held whole in memory before it is placed.
+    buffers_reads = False
+
+    @abstractmethod
+    def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
+        """The current version of `path`, and up to `head_bytes` of it if they come for free."""
+
+    @abstractmethod
+    def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
+        """Start to read a range that is not empty."""
+
+    @abstractmethod
+    def name(self, path: str) -> str:
+        """`path` as it may be shown."""
+
+    def names_in(self, folder: str) -> list[str] | None:
+        """The files directly in `folder`; None if the store cannot list."""
+        return None
+
+    def join(self, folder: str, name: str) -> str:
+        return posixpath.join(folder, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        """The folder and the name of `path`."""
+        return posixpath.split(path)
+
+    def confirm(self, file: File) -> None:  # noqa: B027 - only for stores that cannot pin a read
+        """Raise if `file` may have changed under the reads so far."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Wake the threads that are waiting for this store."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+def changed(file: File, how: str = "replaced") -> SourceChangedError:
+    return SourceChangedError(
+        f"{file.name} was {how} during the load. Load it again once its writer has finished."
+    )
+
+
+def not_found(name: str) -> FileNotFoundError:
+    return FileNotFoundError(f"{name} does not exist. Check the path.")
+
+
+def denied(name: str, cause: str) -> PermissionError:
+    return PermissionError(
+        f"{name}: access denied ({cause}). Check the credentials and their right to read it."
+    )
