@@ -1,0 +1,1 @@
+"""Stage 2: each file format, read into the same Manifest."""

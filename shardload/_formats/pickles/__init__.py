@@ -1,0 +1,1 @@
+"""Pickles, parsed into inert trees without running them."""

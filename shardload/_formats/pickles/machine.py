@@ -1,0 +1,328 @@
+"""A pickle machine that calls nothing: where pickle would run code, it makes a tree node.
+
+The standard unpickler cannot be used on untrusted input even with inert globals: it sizes its
+memo by an index in the file, and hashes keys of any depth. This one is also several times faster
+than torch's, because it takes a whole tensor's thirty opcodes in one step.
+"""
+
+import _compat_pickle
+import io
+import pickle
+import pickletools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from shardload._types.tree import ORDERED_DICT, Call, Global
+
+_PUT = rb"(?:q.|r....)"
+_GET = rb"(h.|j....)"
+_INT = rb"(?:K.|M..|J....|\x8a\x05.....)"
+_INTS = rb"(\)|%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,64}t)%b?" % (_INT, _INT, _INT, _INT, _PUT)
+# The arguments of _rebuild_tensor_v2 or _v3 and their REDUCE, once its globals are in the memo.
+_TENSOR = re.compile(
+    rb"\(\(%(get)b%(get)bX(.)\0\0\0(\d+)(q.|r....)(?:%(get)b|X(.)\0\0\0(cuda:\d+)%(put)b)(%(int)b)"
+    rb"t%(put)bQ(%(int)b)%(ints)b%(ints)b([\x88\x89])%(get)b\)R%(put)b%(get)b?t%(put)bR(q.|r....)"
+    % {b"get": _GET, b"put": _PUT, b"int": _INT, b"ints": _INTS},
+    re.DOTALL,
+)
+_REBUILDS = {Global("torch._utils", f"_rebuild_tensor_v{n}") for n in (2, 3)}
+
+_OPCODES = {ord(op.code): op for op in pickletools.opcodes}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
+_FROM_MARK = {"TUPLE": tuple, "LIST": list}
+_PYTHON_2_TEXT = {"STRING", "BINSTRING", "SHORT_BINSTRING"}
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+_LARGEST_KEY = 1000  # elements in a tuple that gets hashed
+
+
+class Truncated(Exception):
+    """The pickle goes on past the bytes at hand."""
+
+
+class _ShortcutMissed(Exception):
+    """The pickle refers to a memo entry that the tensor shortcut did not keep."""
+
+
+class Machine:
+    """Malformed input raises ValueError, LookupError or TypeError. Subclasses know tensors."""
+
+    def __init__(self, encoding: str) -> None:
+        self._encoding = encoding
+        self.protocol = 0
+        self.globals: set[Global] = set()
+        self.calls: list[Call] = []
+
+    def persistent(self, key: Any) -> Any:
+        raise ValueError("it has an unexpected persistent id")
+
+    def reduce(self, func: Any, args: tuple[Any, ...]) -> Any:
+        call = Call(func, args)
+        if func == ORDERED_DICT:
+            call.args, call.items = (), {}
+            if args:  # Python 2 passed the items as a list of pairs
+                [pairs] = args
+                self._copied += len(_listed(pairs))
+                if self._copied > self._size:  # one list, used again and again
+                    raise ValueError("it has more items than bytes")
+                self._set_items(call, [x for key, value in pairs for x in (key, value)])
+        self.calls.append(call)
+        return call
+
+    def run(self, data: bytes, start: int = 0) -> tuple[Any, int]:
+        """The tree of the pickle at `start`, and the position just after it."""
+        try:
+            return self._run(data, start, shortcut=True)
+        except _ShortcutMissed:
+            return self._run(data, start, shortcut=False)
+
+    def _run(self, data: bytes, at: int, *, shortcut: bool) -> tuple[Any, int]:
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        self._numbers: dict[bytes, Any] = {}
+        self._copied, self._size = 0, len(data)
+        stack, memo, end, file = self._stack, self._memo, len(data), io.BytesIO(data)
+        number, highest, skipped = int.from_bytes, -1, False
+        while at < end:
+            code = data[at]
+            # The commonest opcodes are spelled out for speed.
+            if code == 0x72 or code == 0x71:  # LONG_BINPUT, BINPUT
+                start, at = at + 1, at + (5 if code == 0x72 else 2)
+                index = number(data[start:at], "little")
+                if index > highest:
+                    highest = index
+                elif skipped and at <= end:
+                    raise _ShortcutMissed
+                memo[index] = stack[-1]
+            elif code == 0x68 or code == 0x6A:  # BINGET, LONG_BINGET
+                start, at = at + 1, at + (5 if code == 0x6A else 2)
+                index = number(data[start:at], "little")
+                if index in memo:
+                    stack.append(memo[index])
+                elif at <= end:
+                    raise _ShortcutMissed if skipped else ValueError("it refers to nothing")
+            elif code == 0x58:  # BINUNICODE
+                start = at + 5
+                at = start + number(data[at + 1 : start], "little")
+                if at <= end:
+                    stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+            elif code == 0x28:  # MARK
+                match = _TENSOR.match(data, at) if shortcut else None
+                if match and (last := self._take_tensor(match.groups(), highest)):
+                    at, highest, skipped = match.end(), last, True
+                else:
+                    self._marks.append(len(stack))
+                    at += 1
+            elif code == 0x2E:  # STOP
+                return stack.pop(), at + 1
+            else:
+                if (op := _OPCODES.get(code)) is None:
+                    raise ValueError(f"it has the unknown opcode {code:#x}")
+                at, argument = at + 1, None
+                if op.arg:
+                    file.seek(at)
+                    argument = _read_argument(op.arg.reader, file, end)
+                    at = file.tell()
+                if op.name in ("PUT", "MEMOIZE", "GET"):
+                    if skipped:
+                        raise _ShortcutMissed
+                    shortcut = False
+                self._step(op.name, argument)
+        raise Truncated
+
+    def _take_tensor(self, groups: tuple[Any, ...], highest: int) -> int:
+        """Push the tensor that `_TENSOR` matched. Returns its memo index, or 0 to decline."""
+        (tag, kind, key_size, key, key_put, place, cuda_size, cuda, numel, offset) = groups[:10]
+        (shape, stride, requires_grad, hooks, dtype, put) = groups[10:]
+        memo, number, func = self._memo, int.from_bytes, self._stack[-1]
+        first, last = number(key_put[1:], "little"), number(put[1:], "little")
+        if not (
+            type(func) is Global
+            and func in _REBUILDS
+            and highest < first < last
+            and key_size[0] == len(key)
+            and (place or cuda_size[0] == len(cuda))
+        ):
+            return 0
+        try:
+            if memo[number(hooks[1:], "little")] != ORDERED_DICT:
+                return 0
+            tag, kind = memo[number(tag[1:], "little")], memo[number(kind[1:], "little")]
+            place = memo[number(place[1:], "little")] if place else cuda.decode()
+            extra = (memo[number(dtype[1:], "little")],) if dtype else ()
+        except KeyError:
+            return 0
+        key, numbers = key.decode(), self._decode_numbers
+        storage = self.persistent((tag, kind, key, place, numbers(numel)))
+        layout = numbers(offset), numbers(shape), numbers(stride)
+        view = self.reduce(func, (storage, *layout, requires_grad == b"\x88", None, *extra))
+        memo[first], memo[last] = key, view
+        self._stack[-1] = view
+        return last
+
+    def _decode_numbers(self, opcodes: bytes) -> Any:
+        try:
+            return self._numbers[opcodes]
+        except KeyError:
+            # Safe: `_TENSOR` matched nothing but integer and tuple opcodes.
+            value = self._numbers[opcodes] = pickle.loads(opcodes + b".")
+            return value
+
+    def _step(self, name: str, argument: Any) -> None:
+        stack = self._stack
+        if name in _LITERALS:
+            stack.append(argument)
+        elif name in _CONSTANTS:
+            stack.append(_CONSTANTS[name])
+        elif name in _EMPTY:
+            stack.append(_EMPTY[name]())
+        elif name in _FROM_MARK:
+            stack.append(_FROM_MARK[name](self._pop_to_mark()))
+        elif name in _PYTHON_2_TEXT:
+            raw = argument.encode("latin-1")
+            stack.append(raw if self._encoding == "bytes" else raw.decode(self._encoding))
+        else:
+            self._operate(name, argument)
+
+    def _operate(self, name: str, argument: Any) -> None:
+        stack = self._stack
+        match name:
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(self._pop(int(name[-1]))))
+            case "SETITEM" | "SETITEMS":
+                items = self._pop(2) if name == "SETITEM" else self._pop_to_mark()
+                self._set_items(stack[-1], items)
+            case "REDUCE":
+                func, args = self._pop(2)
+                stack.append(self.reduce(func, _arguments(args)))
+            case "BINPERSID":
+                stack.append(self.persistent(stack.pop()))
+            case "APPEND" | "APPENDS":
+                self._extend(self._pop(1) if name == "APPEND" else self._pop_to_mark())
+            case "GLOBAL":
+                stack.append(self._global(*argument.split(" ", 1)))
+            case "STACK_GLOBAL":
+                stack.append(self._global(*self._pop(2)))
+            case "MEMOIZE" | "PUT":
+                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+            case "GET":
+                stack.append(self._memo[argument])
+            case "BUILD":
+                state = stack.pop()
+                _call(stack[-1]).states.append(state)
+            case "NEWOBJ" | "NEWOBJ_EX":
+                kwargs = dict(stack.pop().items()) if name == "NEWOBJ_EX" else None
+                kind, args = self._pop(2)
+                self.calls.append(Call(kind, _arguments(args), is_new=True, kwargs=kwargs))
+                stack.append(self.calls[-1])
+            case "OBJ":  # an old-style class of Python 2
+                kind, *args = self._pop_to_mark()
+                self.calls.append(Call(kind, tuple(args), is_new=not args))
+                stack.append(self.calls[-1])
+            case "DICT":
+                items = self._pop_to_mark()
+                stack.append({})
+                self._set_items(stack[-1], items)
+            case "ADDITEMS":
+                items = self._pop_to_mark()
+                set.update(stack[-1], map(hashable, items))
+            case "FROZENSET":
+                stack.append(frozenset(map(hashable, self._pop_to_mark())))
+            case "POP" if self._marks and self._marks[-1] == len(stack):
+                self._marks.pop()
+            case "POP":
+                if type(dropped := stack.pop()) is Call and stack and type(stack[-1]) is Call:
+                    stack[-1].after.append(dropped)  # how dill and cloudpickle set state
+            case "POP_MARK":
+                self._pop_to_mark()
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO":
+                self.protocol = max(self.protocol, argument)
+            case "FRAME":
+                pass
+            case _:
+                raise ValueError(f"it uses the opcode {name}, which torch.save does not write")
+
+    def _pop(self, count: int) -> list[Any]:
+        if len(self._stack) - (self._marks[-1] if self._marks else 0) < count:
+            raise ValueError("its stack runs empty")
+        items = self._stack[-count:]
+        del self._stack[-count:]
+        return items
+
+    def _pop_to_mark(self) -> list[Any]:
+        mark = self._marks.pop()
+        items = self._stack[mark:]
+        del self._stack[mark:]
+        return items
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if type(module) is not str or type(name) is not str:
+            raise ValueError("it names a global with something other than text")
+        if self.protocol < 3:
+            renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name
+            module, name = _compat_pickle.NAME_MAPPING.get((module, name), renamed)
+        found = Global("torch._tensor" if module == "torch.tensor" else module, name)
+        self.globals.add(found)
+        return found
+
+    def _set_items(self, target: Any, flat: list[Any]) -> None:
+        if type(target) is not dict:
+            if _call(target).items is None:
+                target.items = {}
+            target = target.items
+        target.update(zip(map(hashable, flat[::2]), flat[1::2], strict=True))
+
+    def _extend(self, items: list[Any]) -> None:
+        target = self._stack[-1]
+        if type(target) is not list:
+            if _call(target).elements is None:
+                target.elements = []
+            target = target.elements
+        target.extend(items)
+
+
+def _read_argument(reader: Callable[[io.BytesIO], Any], file: io.BytesIO, end: int) -> Any:
+    try:
+        return reader(file)
+    except ValueError:
+        if file.tell() >= end:
+            raise Truncated from None
+        raise
+
+
+def hashable(key: Any) -> Any:
+    """`key`, unless hashing it would overflow the C stack or take exponential time."""
+    if type(key) is tuple:
+        pending, budget = [key], _LARGEST_KEY
+        while pending:
+            part = pending.pop()
+            if (budget := budget - len(part) - 1) < 0:
+                raise ValueError(f"it has a key of over {_LARGEST_KEY} elements")
+            pending += (x for x in part if type(x) is tuple)
+    return key
+
+
+def _call(node: Any) -> Call:
+    if type(node) is not Call:
+        raise ValueError(f"it changes a {type(node).__name__} as if it were an object")
+    return node
+
+
+def _listed(node: Any) -> list[Any]:
+    if type(node) not in (list, tuple):
+        raise ValueError("it has an OrderedDict of something other than pairs")
+    return node
+
+
+def _arguments(node: Any) -> tuple[Any, ...]:
+    if type(node) is not tuple:
+        raise ValueError("it makes a call whose arguments are not a tuple")
+    return node

@@ -1,0 +1,85 @@
+"""safetensors: a length, a JSON header, then little-endian tensors back to back."""
+
+import math
+from typing import Any
+
+import torch
+
+from shardload._base.errors import UnsupportedFormatError, damaged
+from shardload._base.text import quoted
+from shardload._formats import byte_order, json_text
+from shardload._formats.draft import Draft
+from shardload._formats.pickles.tensors import is_shape
+from shardload._formats.window import Window
+from shardload._types.geometry import contiguous_stride
+from shardload._types.manifest import Record
+from shardload._types.tree import View
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F4": torch.float4_e2m1fn_x2,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+def matches(head: bytes) -> bool:
+    return head[4:8] == bytes(4) and head[8:9] == b"{" and head[:4] != bytes(4)
+
+
+def read(draft: Draft, window: Window) -> dict[str, View]:
+    name = window.name
+    header_bytes = int.from_bytes(window.read(0, 8), "little")
+    draft.allow_bytes(name, "its header", header_bytes, "max_directory_bytes")
+    base = 8 + header_bytes
+    header = json_text.parse_object(name, "its header", window.read(8, base))
+    header.pop("__metadata__", None)
+    draft.allow_tensors(name, len(draft.records) + len(header))
+    described = [_describe(name, key, entry) for key, entry in header.items()]
+    views, at = {}, 0
+    for start, stop, key, dtype, shape in sorted(described, key=lambda row: row[:3]):
+        if start != at:
+            raise damaged(name, f"tensor {quoted(key)} does not start where the one before ends")
+        views[key] = View(len(draft.records), dtype, 0, shape, contiguous_stride(shape))
+        draft.records.append(Record(window.index, key, base + start, stop - start))
+        at = stop
+    if base + at != window.size:
+        how = "it is truncated" if base + at > window.size else "it has bytes left over"
+        raise damaged(name, f"{how}: its tensors end at byte {base + at} of {window.size}")
+    byte_order.mark_swaps(draft, name, "little", views.values())
+    return views
+
+
+def _describe(name: str, key: str, entry: Any) -> tuple[int, int, str, torch.dtype, Any]:
+    try:
+        code, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        if not (type(code) is str and is_shape(shape) and is_shape((start,)) and is_shape((stop,))):
+            raise ValueError
+    except (TypeError, ValueError, KeyError):
+        raise damaged(name, f"the description of tensor {quoted(key)} is malformed") from None
+    if code not in _DTYPES:
+        raise UnsupportedFormatError(
+            f"{name}: tensor {quoted(key)} has dtype {quoted(code)}, which torch lacks. "
+            "Convert it with the tool that wrote it."
+        )
+    if code == "F4" and shape:  # the file counts values; torch counts pairs
+        shape = (*shape[:-1], shape[-1] // 2)
+    if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+        raise damaged(name, f"tensor {quoted(key)} has {stop - start} bytes for shape {shape}")
+    return start, stop, key, _DTYPES[code], shape
