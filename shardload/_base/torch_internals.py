@@ -1,6 +1,6 @@
 """Every private torch name that shardload uses. tests/test_torch_internals.py guards them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,8 +57,14 @@ def strided_shard_factor(placement: object) -> int | None:
     return int(placement.split_factor) if isinstance(placement, _StridedShard) else None
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], arguments: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, change, arguments)
+def tensors_in(arguments: Any) -> list[torch.Tensor]:
+    return [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+
+
+def nested_layout(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The sizes, strides and offsets of a strided nested tensor's members."""
+    sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+    return sizes, strides, tensor._nested_tensor_storage_offsets()
 
 
 def child_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -72,22 +78,9 @@ def load_own_state(
     prefix: str,
     metadata: dict[str, Any],
     problems: tuple[list[str], list[str], list[str]],
-    *,
-    pre_hooks: bool,
 ) -> None:
     """One module's step of `load_state_dict`. `problems` is (missing, unexpected, errors)."""
-    hooks = module._load_state_dict_pre_hooks
-    if not pre_hooks:
-        object.__setattr__(module, "_load_state_dict_pre_hooks", {})
-    try:
-        module._load_from_state_dict(state, prefix, metadata, True, *problems)
-    finally:
-        object.__setattr__(module, "_load_state_dict_pre_hooks", hooks)
-
-
-def loads_in_its_own_way(module: torch.nn.Module) -> bool:
-    """Whether code from outside torch overrides how this module loads its state."""
-    return not type(module)._load_from_state_dict.__module__.startswith("torch.")
+    module._load_from_state_dict(state, prefix, metadata, True, *problems)
 
 
 def run_load_post_hooks(module: torch.nn.Module, missing: list[str], unexpected: list[str]) -> None:

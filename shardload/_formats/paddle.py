@@ -62,7 +62,7 @@ def matches(head: bytes) -> bool:
 
 def read(draft: Draft, window: Window) -> Any:
     cursor = _Cursor(draft, window)
-    tensors = []
+    tensors: list[Any] = []
     while cursor.at < window.size:
         draft.allow_tensors(window.name, len(tensors) + 1)
         tensors.append(cursor.tensor(str(len(tensors))))

@@ -81,7 +81,7 @@ def _read_markers(
 ) -> dict[bytes, bytes]:
     # Everything before the first tensor comes in one request with the pickle. Its headers are
     # compared with the directory, which has no checksum: a bad name there could hide `byteorder`.
-    leading = []
+    leading: list[Entry] = []
     for entry in archive.entries.values():
         if entry.name.startswith(folder + b"data/") or len(leading) > 16:
             break

@@ -159,7 +159,7 @@ class Archive:
         if entry.method == DEFLATED:
             try:
                 data = zlib_ng.decompressobj(-15).decompress(data, entry.nbytes + 1)
-            except zlib_ng.error:
+            except zlib_ng.error:  # type: ignore[misc]
                 raise damaged(self.name, f"record {shown(entry.name)} does not inflate") from None
         crc = zlib_ng.crc32(data)
         if len(data) != entry.nbytes or (check and entry.crc and crc != entry.crc):

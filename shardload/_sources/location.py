@@ -41,6 +41,8 @@ class Location:
     @classmethod
     def of(cls, uri: Any, storage_options: Mapping[str, Any] | None = None) -> "Location":
         """From a URI, a path, a seekable binary file or a `ray.train.Checkpoint`."""
+        if isinstance(uri, cls):
+            return replace(uri, options={**uri.options, **(storage_options or {})})
         if hasattr(uri, "read"):
             return cls._of_handle(uri)
         if hasattr(uri, "filesystem") and hasattr(uri, "path"):

@@ -22,8 +22,8 @@ _SIGNATURE_S = 3600
 _SDK_CONNECTIONS = 64
 
 
-def connect(uri: str, options: Mapping[str, Any], config: Config) -> Store:
-    options = fsspec.config.apply_config(s3fs.S3FileSystem, dict(options))
+def connect(uri: str, given: Mapping[str, Any], config: Config) -> Store:
+    options = fsspec.config.apply_config(s3fs.S3FileSystem, dict(given))
     options["config_kwargs"] = {
         "signature_version": "s3v4",
         "max_pool_connections": config.concurrency or _SDK_CONNECTIONS,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload._types.geometry import Box, Region, Shape, add, subtract
-from shardload._types.manifest import File, Record
+from shardload._types.manifest import File, Record, TensorInfo
 from shardload._types.tree import Dense, pieces_of
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # Chunks are cut at multiples of the widest element from a record's start, so none is split.
 GRAIN = 16
+# The target of bytes that are only checked.
+NOWHERE = -1
 
 
 class Target(NamedTuple):
@@ -69,6 +71,24 @@ class Demand:
             )
 
 
+class Slot(NamedTuple):
+    """Where a tensor lies in a target. The offset counts elements of `dtype`."""
+
+    target: int
+    dtype: torch.dtype
+    region: Region
+    bits: dict[str, bool] | None = None
+
+
+@dataclass(slots=True)
+class Share:
+    """The tensors that one rank is to hold, and the bytes that make them."""
+
+    tensors: list[TensorInfo] = field(default_factory=list)
+    slots: dict[Dense, Slot] = field(default_factory=dict)
+    demand: Demand = field(default_factory=Demand)
+
+
 class Seat(NamedTuple):
     """Where a rank runs."""
 
@@ -84,8 +104,8 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     rank: int
-    # Ranks that cannot exchange bytes each read their own copy of a record, checked on its own.
-    copy: int = 0
+    # Ranks that cannot exchange bytes each read them. A twin must equal the chunk that it repeats.
+    twin_of: int | None = None
 
 
 class Read(NamedTuple):
@@ -111,7 +131,7 @@ class Round:
 class Part:
     """One rank's share of one pass over the checkpoint."""
 
-    files: tuple[File, ...]
+    files: dict[int, File]
     records: dict[int, Record]
     concurrency: int
     reads: list[Read]  # for this rank alone
@@ -130,7 +150,7 @@ class Receipt(NamedTuple):
     start: int
     stop: int
     crc: int
-    wrong_mark: bytes | None = None  # what stood where the record's mark should be
+    flaw: str = ""  # what was wrong with the record's header or compression
 
 
 class ReadTrace(NamedTuple):

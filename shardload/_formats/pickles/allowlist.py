@@ -10,7 +10,7 @@ from typing import Any
 
 from shardload._base import torch_internals
 from shardload._base.errors import UnsafeCheckpointError
-from shardload._base.text import quoted
+from shardload._base.text import listed, quoted
 from shardload._formats.pickles.machine import Machine, hashable
 from shardload._types.tree import SUBCLASS, Call, Global, View
 
@@ -66,22 +66,30 @@ _ARGUMENT_RULES: dict[str, Callable[[tuple[Any, ...]], bool]] = {
 
 def find_allowed(name: str, wanted: Global) -> Any:
     """The object that `wanted` names, if it is on the allow-list."""
+    if (found := _look_up(wanted)) is None:
+        raise _refusal(name, [wanted])
+    return found
+
+
+def _look_up(wanted: Global) -> Any:
     path, defaults = wanted.path, torch_internals.default_globals()
-    if path in defaults:
-        return defaults[path]
-    if wanted.module in torch_internals.BLOCKED_MODULES:
-        raise UnsafeCheckpointError(
-            f"{name} refers to {quoted(path)}, which weights_only=True never allows. {_OPT_IN}"
-        )
+    if path in defaults or wanted.module in torch_internals.BLOCKED_MODULES:
+        return defaults.get(path)
     for prefix, modules in _SELF_LISTING.items():
         if path.startswith(prefix):
             for module in modules:
                 importlib.import_module(module)
-    if path in (added := torch_internals.user_globals()):
-        return added[path]
-    raise UnsafeCheckpointError(
-        f"{name} refers to {quoted(path)}, which weights_only=True does not allow. If you trust "
-        f"that class or function, pass it to torch.serialization.add_safe_globals. {_OPT_IN}"
+    return torch_internals.user_globals().get(path)
+
+
+def _refusal(name: str, refused: list[Global]) -> UnsafeCheckpointError:
+    if blocked := [g.path for g in refused if g.module in torch_internals.BLOCKED_MODULES]:
+        return UnsafeCheckpointError(
+            f"{name} refers to {listed(blocked)}, which weights_only=True never allows. {_OPT_IN}"
+        )
+    return UnsafeCheckpointError(
+        f"{name} refers to {listed([g.path for g in refused], 20)}, which weights_only=True does "
+        f"not allow. Pass those that you trust to torch.serialization.add_safe_globals. {_OPT_IN}"
     )
 
 
@@ -92,8 +100,8 @@ def check(name: str, machine: Machine) -> None:
             f"{name} uses pickle protocol {used}; as in torch, weights_only=True takes only "
             f"protocols 2 and 3. Save it with the default protocol. {_OPT_IN}"
         )
-    for wanted in sorted(machine.globals, key=lambda g: g.path):
-        find_allowed(name, wanted)
+    if refused := [g for g in sorted(machine.globals, key=lambda g: g.path) if _look_up(g) is None]:
+        raise _refusal(name, refused)
     defaults = torch_internals.default_globals()
     for call in machine.calls:
         if not _is_allowed(call, is_default=call.path in defaults):

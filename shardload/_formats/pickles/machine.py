@@ -76,9 +76,11 @@ class Machine:
 
     def run(self, data: bytes, start: int = 0) -> tuple[Any, int]:
         """The tree of the pickle at `start`, and the position just after it."""
+        made = len(self.calls)
         try:
             return self._run(data, start, shortcut=True)
         except _ShortcutMissed:
+            del self.calls[made:]
             return self._run(data, start, shortcut=False)
 
     def _run(self, data: bytes, at: int, *, shortcut: bool) -> tuple[Any, int]:

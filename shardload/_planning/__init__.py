@@ -1,0 +1,1 @@
+"""Stage 3: what each rank wants, and which rank reads which bytes. No I/O."""

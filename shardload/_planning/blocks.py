@@ -1,0 +1,112 @@
+"""Blocks: runs of a record that a rank mirrors in memory, so that views of them still share it."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from shardload._planning.selection import Selected, can_cast
+from shardload._types import tree
+from shardload._types.geometry import Box, Region, Shape, contiguous_stride, merge_spans
+from shardload._types.manifest import TensorInfo
+from shardload._types.tree import Dense, Mosaic, View
+from shardload._types.work import Share, Slot, Target, Want
+
+
+class Block(NamedTuple):
+    record: int
+    start: int
+    stop: int
+
+
+class Blocks:
+    """A block is a whole record, unless the record is partly left out or over `largest` bytes."""
+
+    def __init__(self, selected: Selected, tensors: Iterable[TensorInfo], largest: float) -> None:
+        self._records, self._dtype = selected.manifest.records, selected.dtype
+        divisible = selected.skipped.union(
+            index for index, record in enumerate(self._records) if record.nbytes > largest
+        )
+        views: dict[int, list[View]] = defaultdict(list)
+        for info in tensors if divisible else ():
+            for part in info.parts:
+                if type(part) is View and part.record in divisible:
+                    views[part.record].append(part)
+        self._tiles = {
+            record: merge_spans((_span(view) for view in found if 0 not in view.shape), -1)
+            for record, found in views.items()
+            if (len(found) > 1 or record in selected.skipped)
+            and len({view.dtype.itemsize for view in found}) == 1
+        }
+
+    def of(self, view: View) -> Block:
+        if (tiles := self._tiles.get(view.record)) is None:
+            return Block(view.record, 0, self._records[view.record].nbytes)
+        if 0 in view.shape:
+            return Block(view.record, 0, 0)
+        start = view.offset * view.dtype.itemsize
+        return Block(view.record, *tiles[bisect_right(tiles, start, key=lambda t: t[0]) - 1])
+
+    def mirror(self, tensors: Iterable[TensorInfo], share: Share) -> Share:
+        """Add `tensors` to `share`, laid out as they were saved."""
+        targets: dict[tuple[Block, torch.dtype | None], int] = {}
+        for info in tensors:
+            share.tensors.append(info)
+            cast = self.cast_parts(info)
+            for part in info.parts:
+                dtype = self._dtype if self._dtype and part in cast else part.dtype
+                if part in share.slots:
+                    continue
+                if isinstance(part, Mosaic):
+                    share.slots[part] = box_slot(share, part, Box.whole(part.shape), dtype)
+                else:
+                    share.slots[part] = self._view_slot(share, targets, part, dtype)
+        return share
+
+    def cast_parts(self, info: TensorInfo) -> set[Dense]:
+        if self._dtype is None:
+            return set()
+        # The insides of these calls, such as scales, must keep their dtypes.
+        parts = tree.dense_in(info.node, skip=(tree.QUANTIZED, tree.WRAPPER))
+        return {p for p in parts if can_cast(p.dtype) and not (type(p) is View and p.is_storage)}
+
+    def _view_slot(
+        self,
+        share: Share,
+        targets: dict[tuple[Block, torch.dtype | None], int],
+        view: View,
+        dtype: torch.dtype,
+    ) -> Slot:
+        block, size = self.of(view), view.dtype.itemsize
+        record, start, stop = block
+        key = block, None if dtype == view.dtype else view.dtype
+        if (target := targets.get(key)) is None:
+            shape: Shape
+            stored, count = view.dtype, (stop - start) // size
+            if dtype != stored:
+                stop, kind, shape = start + count * size, dtype, (count,)
+            elif view.is_storage or count * size != stop - start:
+                stored, kind, shape = torch.uint8, torch.uint8, (stop - start,)
+            else:  # where one tensor fills its record, the target is that tensor
+                fills = view.region == (0, view.shape, contiguous_stride(view.shape))
+                fills = fills and 0 not in view.shape and view.region.reach == count
+                kind, shape = dtype, view.shape if fills else (count,)
+            location = self._records[record].location
+            target = targets[key] = share.demand.add_target(Target(kind, shape, location))
+            if stop > start:
+                share.demand.wants.append(Want(record, start, stop, target, stored))
+        offset = max(0, view.offset - start // size)
+        return Slot(target, dtype, Region(offset, view.shape, view.stride), view.bits)
+
+
+def box_slot(share: Share, dense: Dense, box: Box, dtype: torch.dtype) -> Slot:
+    """Add a target that holds `box` of a saved tensor, contiguously."""
+    target = share.demand.add_target(Target(dtype, box.shape))
+    share.demand.want_box(dense, box, target, (0,) * len(box.shape))
+    return Slot(target, dtype, Region(0, box.shape, contiguous_stride(box.shape)))
+
+
+def _span(view: View) -> tuple[int, int]:
+    return view.offset * view.dtype.itemsize, view.region.reach * view.dtype.itemsize

@@ -1,0 +1,54 @@
+"""How many requests a rank makes at once, and how large, where the user has not said."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from shardload._base.config import MIB, Config
+from shardload._types.manifest import Manifest
+from shardload._types.work import GRAIN, Seat
+
+# A bucket gives about 85 MB/s a connection, so a core can keep up with a few dozen of them.
+_CONNECTIONS_PER_CORE = 32
+_FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 8, 64
+# A node's network is full well before this, and the kernel has a buffer for each.
+_MOST_CONNECTIONS_PER_NODE = 256
+_MOST_DISK_THREADS = 16
+_DISK_REQUEST = 8 * MIB
+# Below this a request is mostly latency; above, one slow connection holds up the end.
+_LEAST_REQUEST, _LARGEST_REQUEST = MIB, 32 * MIB
+
+
+def concurrencies(manifest: Manifest, seats: Sequence[Seat], config: Config) -> list[int]:
+    """By rank. Ranks on one node divide its cores."""
+    if config.concurrency:
+        return [config.concurrency] * len(seats)
+    neighbours = Counter(seat.node for seat in seats)
+    return [_concurrency(manifest, seat.cores, neighbours[seat.node]) for seat in seats]
+
+
+def _concurrency(manifest: Manifest, cores: int, ranks: int) -> int:
+    if manifest.is_local:  # two for each core, so that one can wait for a cold disk
+        return max(2, min(_MOST_DISK_THREADS, 2 * cores // ranks))
+    on_node = min(_MOST_CONNECTIONS_PER_NODE, _CONNECTIONS_PER_CORE * cores)
+    most = _MOST_CONNECTIONS // 2 if manifest.buffers_reads else _MOST_CONNECTIONS
+    return max(_FEWEST_CONNECTIONS, min(most, on_node // ranks))
+
+
+def request_bytes(manifest: Manifest, load: int, concurrency: int, config: Config) -> int:
+    """The size of request for a rank that reads `load` bytes."""
+    if config.chunk_bytes:
+        return config.chunk_bytes
+    if manifest.is_local:
+        return _DISK_REQUEST
+    largest = _LARGEST_REQUEST
+    if manifest.buffers_reads:
+        largest = max(_LEAST_REQUEST, min(largest, config.staging_bytes // concurrency))
+    # Full waves: one request more than the connections would take as long as twice as many.
+    waves = max(1, math.ceil(load / (concurrency * largest)))
+    return max(_LEAST_REQUEST, math.ceil(1.01 * load / (concurrency * waves)))
+
+
+def round_bytes(config: Config) -> int:
+    """Staging holds two rounds being read, one message going out and one coming in."""
+    return config.staging_bytes // 4 // GRAIN * GRAIN
