@@ -1,0 +1,1 @@
+"""Stage 5: receipts become a Report, or an error. No I/O."""
