@@ -1,0 +1,1 @@
+"""Stage 4: one rank reads its part, places it, and rebuilds its tensors."""
