@@ -1,0 +1,1 @@
+"""Where ranks run: this process, a process group, or Ray actors."""

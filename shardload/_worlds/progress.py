@@ -1,0 +1,60 @@
+"""One progress bar, or the caller's function, for the whole world."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import rich.progress
+
+ProgressOption = bool | Callable[[int, int], object] | None
+
+
+class Progress:
+    def __init__(self, option: ProgressOption, total: int) -> None:
+        self._total, self._done = total, 0
+        self._callback = option if callable(option) else None
+        on_screen = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+        self._bar = _bar(total) if option is True or (option is None and on_screen) else None
+
+    def __enter__(self) -> "Progress":
+        if self._bar is not None:
+            self._bar.start()
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if error is None:
+                self._show(self._total)
+        finally:
+            if self._bar is not None:
+                self._bar.stop()
+
+    def update(self, done: int) -> None:
+        """Headers and repeated reads count in `done`, so it may pass the total."""
+        if self._done < done < self._total:
+            self._show(done)
+
+    def _show(self, done: int) -> None:
+        self._done = done
+        if self._callback:
+            self._callback(done, self._total)
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done)
+
+
+def _bar(total: int) -> "rich.progress.Progress":
+    from rich import console, progress
+
+    bar = progress.Progress(
+        "loading",
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("", total=total)
+    return bar

@@ -1,0 +1,45 @@
+"""Every private Ray name that shardload uses. integration/test_ray_internals.py guards them."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+
+def _private(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"shardload does not support Ray {ray.__version__}, which lacks {module}.{name}. "
+            "Install ray[train]==2.61.0, or upgrade shardload."
+        ) from error
+
+
+def call_in(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Start `function(instance, *arguments)` in any actor, whatever its class."""
+    return actor.__ray_call__.remote(function, *arguments)
+
+
+def started_cluster_address() -> str | None:
+    """Where the cluster is that `ray start` began on this machine."""
+    return _private("ray._private.utils", "read_ray_address")()
+
+
+def keep_node_on_loopback() -> None:
+    """Ray reads RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, which may be long past."""
+    _private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
+    importlib.import_module("ray._private.ray_constants").__dict__["ENABLE_RAY_CLUSTER"] = False
+
+
+def train_worker_callback() -> Any:
+    """The base class whose `after_init_train_context` runs on each Ray Train worker."""
+    base = _private("ray.train.v2._internal.execution.callback", "WorkerCallback")
+    enabled = _private("ray.train.v2._internal.constants", "is_v2_enabled")()
+    if not enabled or not hasattr(base, "after_init_train_context"):
+        raise ImportError(
+            f"shardload.train needs the worker callbacks of Ray Train v2, which this Ray "
+            f"({ray.__version__}) lacks. Unset RAY_TRAIN_V2_ENABLED, or install ray[train]==2.61.0."
+        )
+    return base
