@@ -1,0 +1,65 @@
+"""Turns the keywords that the public functions share into a Job."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import IO, Any, Literal
+
+import torch
+
+from shardload._base.config import Config
+from shardload._execution.cache import TensorCache
+from shardload._formats.draft import Reading
+from shardload._planning.selection import Globs, Selection
+from shardload._sources.location import Location
+from shardload._worlds.job import Job
+from shardload._worlds.progress import ProgressOption
+
+Uri = str | os.PathLike[str] | IO[bytes]
+StorageOptions = Mapping[str, Any] | None
+ByteOrder = Literal["little", "big"] | None
+World = int | Iterable[Any]
+
+
+def make_job(
+    uri: Any,
+    *,
+    storage_options: StorageOptions,
+    byteorder: ByteOrder,
+    weights_only: bool,
+    config: Config | None,
+    include: Globs = None,
+    exclude: Globs = None,
+    strip_prefix: str = "",
+    add_prefix: str = "",
+    dtype: torch.dtype | None = None,
+    checksum: bool = True,
+    cache: TensorCache | None = None,
+    progress: ProgressOption = False,
+    encoding: str = "utf-8",
+    filename: str | None = None,
+) -> Job:
+    if byteorder not in (None, "little", "big"):
+        raise ValueError(f"byteorder must be 'little', 'big' or None, not {byteorder!r}")
+    if config is not None and not isinstance(config, Config):
+        raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
+    location = Location.of(uri, storage_options)
+    return Job(
+        location.child(filename) if filename else location,
+        # Only False opts in: None means the safe default, as it does in torch.
+        Reading(weights_only is None or bool(weights_only), encoding, byteorder, checksum),
+        Selection.of(include, exclude, strip_prefix, add_prefix, dtype),
+        config or Config(),
+        cache,
+        progress,
+    )
+
+
+def checked_world(world: Any) -> int | list[Any]:
+    checked = list(world) if isinstance(world, Iterable) else operator.index(world)
+    if (
+        isinstance(world, bool | str)
+        or (len(checked) if isinstance(checked, list) else checked) < 1
+    ):
+        raise ValueError(f"world must be 1 or more workers, or a list of actors, not {world!r}")
+    return checked

@@ -1,0 +1,91 @@
+"""Ray Train: start from one ordinary checkpoint, and after a failure from the run's latest."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray.train
+import torch
+
+from shardload._api.in_group import load_into, load_shard
+from shardload._base.errors import WorldError
+from shardload._restore.restoration import Restored
+from shardload._sources.location import Location
+from shardload._worlds import ray_internals
+from shardload._worlds.shard import Shard
+
+__all__ = ["LoadCallback", "get_shard", "restore"]
+
+# These describe the first file. The run's own checkpoints are laid out as its loop saves them.
+_FOR_URI_ONLY = {
+    *("storage_options", "include", "exclude", "strip_prefix", "add_prefix", "byteorder"),
+    *("key", "optimizer_key", "strict"),
+}
+
+_installed: "LoadCallback | None" = None
+
+
+class LoadCallback(ray_internals.train_worker_callback()):  # type: ignore[misc]
+    """For `RunConfig(callbacks=[...])`. Tells `restore` and `get_shard` what to load.
+
+    `filename` picks the file in a reported checkpoint that holds several. `options` are keywords
+    of `load_into` and `load_shard`.
+    """
+
+    def __init__(
+        self, uri: str | os.PathLike[str], *, filename: str | None = None, **options: Any
+    ) -> None:
+        known = {*_keywords(load_into), *_keywords(load_shard)} - {"optimizer", "group"}
+        if unknown := sorted(options.keys() - known):
+            raise TypeError(f"LoadCallback got the unexpected keyword {unknown[0]!r}")
+        # Workers run in another directory, so a relative path is resolved now.
+        location = Location.of(uri, options.pop("storage_options", None))
+        if location.handle is not None:
+            raise ValueError("workers cannot read an open file; pass its path or URI")
+        self._location, self._filename, self._options = location, filename, options
+
+    def __repr__(self) -> str:
+        return f"LoadCallback({self._location.name!r})"
+
+    def after_init_train_context(self) -> None:
+        # Nothing is read here: Ray Train would not apply FailureConfig to an error in a hook.
+        global _installed
+        _installed = self
+
+
+def restore(
+    model: torch.nn.Module | Mapping[str, Any],
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    **options: Any,
+) -> Restored:
+    """`load_into`, from the run's latest checkpoint or else from the callback's URI."""
+    location, defaults = _source(load_into)
+    return load_into(model, location, optimizer=optimizer, **{**defaults, **options})
+
+
+def get_shard(**options: Any) -> Shard:
+    """`load_shard`, from the run's latest checkpoint or else from the callback's URI."""
+    location, defaults = _source(load_shard)
+    return load_shard(location, **{**defaults, **options})
+
+
+def _keywords(function: Callable[..., Any]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+
+
+def _source(function: Callable[..., Any]) -> tuple[Any, dict[str, Any]]:
+    if (callback := _installed) is None:
+        raise WorldError(
+            "restore and get_shard work only in a Ray Train worker whose run has "
+            "RunConfig(callbacks=[LoadCallback(uri)]). Elsewhere, call shardload.load_into."
+        )
+    if ray.train.get_context().get_world_size() > 1 and not torch.distributed.is_initialized():
+        raise WorldError("the workers have no process group to share a load; use TorchTrainer.")
+    location, keywords = callback._location, _keywords(function)
+    if (latest := ray.train.get_checkpoint()) is not None:
+        location, keywords = Location.of(latest), keywords - _FOR_URI_ONLY
+        location = location.child(callback._filename) if callback._filename else location
+    return location, {name: value for name, value in callback._options.items() if name in keywords}
