@@ -1,0 +1,3 @@
+from shardload._cli.app import main
+
+main()

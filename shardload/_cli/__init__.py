@@ -1,0 +1,1 @@
+"""The shardload command."""

@@ -1,0 +1,222 @@
+"""The `shardload` command. Each command imports what it needs, so that --help is instant."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import shardload
+from shardload._base.text import printable
+from shardload._cli import arguments as arg
+
+if TYPE_CHECKING:
+    from shardload._validation.report import Report
+
+app = typer.Typer(
+    help="Load one PyTorch checkpoint onto many workers, fast and verified.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@contextmanager
+def _plain_errors(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except (shardload.ShardloadError, OSError, ImportError) as error:
+        tensors = getattr(error, "tensors", ())
+        if as_json:
+            kind = type(error).__name__
+            _print_json({"error": kind, "message": str(error), "damaged_tensors": list(tensors)})
+        lines = [f"error: {error}", *(f"damaged: {name}" for name in tensors)]
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        raise typer.Exit(1) from None
+    except ValueError as error:
+        raise typer.BadParameter(printable(str(error))) from None
+
+
+def _print_json(value: dict[str, Any]) -> None:
+    print(json.dumps({"format_version": 1, **value}, indent=2))
+
+
+def _print_report(report: "Report", as_json: bool, trace: Path | None) -> None:
+    if trace:
+        report.save_trace(trace)
+    if as_json:
+        _print_json(report.to_dict())
+    else:
+        print(report)
+
+
+def _source(config: Path | None, storage: list[str] | None) -> dict[str, Any]:
+    return {"config": arg.read_config(config), "storage_options": arg.storage_options(storage)}
+
+
+def _dtype(name: arg.FloatName | None) -> Any:
+    import torch
+
+    return name and getattr(torch, name)
+
+
+# `inspect`, `plan`, `verify` and `bench` build no object, so weights_only=False runs no code.
+
+
+@app.command()
+def inspect(
+    uri: arg.Uri,
+    everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Show a checkpoint's format and tensors, without reading their data."""
+    source = _source(config, storage)
+    with _plain_errors(as_json):
+        from shardload._cli import contents
+
+        described = contents.describe(shardload.inspect(uri, weights_only=False, **source))
+        if as_json:
+            _print_json(described)
+        else:
+            contents.show(described, everything=everything)
+
+
+@app.command()
+def plan(
+    uri: arg.Uri,
+    world: arg.MaybeWorld = None,
+    device_memory: Annotated[
+        int | None,
+        typer.Option(parser=arg.size, metavar="SIZE", help="Find the smallest world that fits."),
+    ] = None,
+    split: arg.Split = arg.SplitName.records,
+    include: arg.Include = None,
+    exclude: arg.Exclude = None,
+    dtype: arg.Dtype = None,
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Show what each worker would read and hold."""
+    if world is None and device_memory is None:
+        raise typer.BadParameter("give --world, --device-memory or both")
+    source = _source(config, storage)
+    with _plain_errors(as_json):
+        from shardload._cli import bars
+        from shardload._planning.selection import Selection, select
+
+        manifest = shardload.inspect(uri, weights_only=False, **source)
+        selection = Selection.of(include, exclude, "", "", _dtype(dtype))
+        selected = select(manifest, selection, source["config"])
+        described = bars.describe(selected, split.value, world, device_memory, source["config"])
+        if as_json:
+            _print_json(described)
+        else:
+            bars.show(described)
+
+
+@app.command()
+def verify(
+    uri: arg.Uri,
+    world: arg.MaybeWorld = None,
+    include: arg.Include = None,
+    exclude: arg.Exclude = None,
+    trace: arg.Trace = None,
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Read and check every tensor in bounded memory, and name the damaged ones."""
+    source = _source(config, storage)
+    with _plain_errors(as_json):
+        report = shardload.verify(
+            uri, world, include=include, exclude=exclude, weights_only=False, **source
+        )
+        _print_report(report, as_json, trace)
+        if report.checksum != "verified":
+            print("note: all bytes arrived, but not all have a checksum to match", file=sys.stderr)
+
+
+@app.command()
+def load(
+    uri: arg.Uri,
+    world: arg.World = 1,
+    split: arg.Split = arg.SplitName.records,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    include: arg.Include = None,
+    exclude: arg.Exclude = None,
+    dtype: arg.Dtype = None,
+    byteorder: arg.ByteOrder = None,
+    trust: Annotated[
+        bool, typer.Option("--no-weights-only", help="Let the checkpoint run any code.")
+    ] = False,
+    trace: arg.Trace = None,
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Load onto Ray workers, print the report, and release them."""
+    options = _source(config, storage)
+    options |= {"split": split.value, "byteorder": byteorder and byteorder.value}
+    with _plain_errors(as_json):
+        options |= {"include": include, "exclude": exclude, "dtype": _dtype(dtype)}
+        with shardload.load_distributed(
+            uri, world, device=device, weights_only=not trust, **options
+        ) as checkpoint:
+            _print_report(checkpoint.report, as_json, trace)
+
+
+@app.command()
+def bench(
+    uri: arg.Uri,
+    sample: Annotated[
+        int, typer.Option(parser=arg.size, metavar="SIZE", help="How much to read in each trial.")
+    ] = "1GiB",  # type: ignore[assignment]
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Try request sizes and concurrencies on your store, and print the best as a config."""
+    source = _source(config, storage)
+    with _plain_errors(as_json):
+        from shardload._cli import trials
+
+        described = trials.run(uri, sample, source["storage_options"], source["config"])
+        if as_json:
+            _print_json(described)
+        else:
+            trials.show(described)
+
+
+@app.command()
+def demo(
+    world: arg.World = 2,
+    size: Annotated[
+        int, typer.Option("--size", parser=arg.size, metavar="SIZE", help="Of the checkpoint.")
+    ] = "256MiB",  # type: ignore[assignment]
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Load a generated checkpoint from a built-in S3 server onto a local Ray."""
+    source = _source(config, storage)
+    with _plain_errors(as_json):
+        from shardload._demo import tour
+
+        def say(line: str) -> None:
+            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+        report = tour.run(world, size, source["storage_options"], source["config"], say)
+        _print_report(report, as_json, None)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app(prog_name="shardload")
