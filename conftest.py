@@ -1,0 +1,32 @@
+"""Settings and fixtures for tests/ and integration/."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import loopback
+
+loopback.apply()
+# Ray workers and spawned ranks import the tests' own functions.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
+pytest.register_assert_rewrite("tests.support.compare")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A skipped test proves nothing, so in CI only the GPU tests may skip."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("cuda"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    from tests.support.bucket import Bucket
+
+    with Bucket(tmp_path / "store") as served:
+        yield served

@@ -1,0 +1,127 @@
+"""Plans are balanced, repeatable, and read each wanted byte once."""
+
+import io
+import itertools
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardload
+from shardload._planning.schedule import Schedule
+from shardload._planning.selection import Selection, select
+from shardload._planning.splits import shares_of
+from shardload._types.geometry import Region
+from shardload._types.work import Seat, file_span
+from tests.support.cases import save
+from tests.support.trees import random_checkpoint
+
+SPLITS = ["records", "ordered", "rows", "replicate"]
+
+
+def manifest_of(saved):
+    return shardload.inspect(io.BytesIO(save(saved)))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    seed=st.integers(0, 500),
+    split=st.sampled_from(SPLITS),
+    world_size=st.integers(1, 64),
+    chunk_bytes=st.sampled_from([None, 16, 200, 5000]),
+    exchanges=st.booleans(),
+)
+def test_chunks_tile_each_wanted_record_once(seed, split, world_size, chunk_bytes, exchanges):
+    manifest = shardload.inspect(io.BytesIO(random_checkpoint(seed)[0]))
+    config = shardload.Config(chunk_bytes=chunk_bytes, staging_bytes=4096)
+    demands = [
+        s.demand for s in shares_of(select(manifest, Selection(), config), split, world_size)
+    ]
+    seats = [Seat("node", 4)] * world_size
+    schedule = Schedule(manifest, demands, (), seats, config, exchanges=exchanges)
+    parts = schedule.parts(schedule.chunks)
+    read = [chunk for part in parts for request in part.all_reads for chunk in request.chunks]
+    assert sorted(read) == schedule.chunks
+    for index in {want.record for demand in demands for want in demand.wants}:
+        spans = [
+            (c.start, c.stop) for c in schedule.chunks if c.record == index and c.twin_of is None
+        ]
+        assert [start for start, _ in spans] == [0, *(stop for _, stop in spans[:-1])]
+        assert spans[-1][1] == manifest.records[index].nbytes
+    for part in parts:
+        assert len(part.rounds) == len(parts[0].rounds)
+        for request in part.all_reads:
+            edges = [
+                e
+                for c in request.chunks
+                for e in file_span(part.records[c.record], c.start, c.stop)
+            ]
+            assert [request.start, *edges, request.stop] == sorted(
+                [request.start, *edges, request.stop]
+            )
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 5), st.integers(0, 30)), max_size=3),
+    st.integers(0, 100),
+    st.integers(0, 100),
+)
+def test_boxes_hold_exactly_the_elements_in_a_range(dims, low, size):
+    shape, stride = tuple(d[0] for d in dims), tuple(d[1] for d in dims)
+    positions = torch.arange(1000).as_strided(shape, stride, 3)
+    covered = torch.zeros(shape, dtype=torch.int64)
+    for box in Region(3, shape, stride).boxes_within(low, low + size):
+        covered[box.slices] += 1
+    assert torch.equal(covered, ((positions >= low) & (positions < low + size)).long())
+
+
+@pytest.mark.parametrize("world", [2, 3, 8])
+def test_records_are_balanced_and_the_plan_repeats(world):
+    rng = random.Random(world)
+    saved = {f"t{n}": torch.empty(rng.choice([10, 1000, 20_000])) for n in range(200)}
+    plan = shardload.plan(manifest_of(saved), world)
+    assert sum(plan.bytes_per_rank) == sum(tensor.nbytes for tensor in saved.values())
+    assert max(plan.bytes_per_rank) <= 1.1 * sum(plan.bytes_per_rank) / world
+    assert plan == shardload.plan(manifest_of(saved), world)
+
+
+def test_one_flat_storage_is_split_by_view_and_overlaps_stay_together():
+    flat = torch.empty(64_000)
+    saved = {f"v{n}": view for n, view in enumerate(flat.split(1000))} | {"both": flat[500:1500]}
+    plan = shardload.plan(manifest_of(saved), 4)
+    assert plan.bytes_per_rank == [64_000] * 4
+    assert any({"v0", "v1", "both"} <= set(names) for names in plan.names_per_rank)
+
+
+def test_ordered_gives_runs_of_neighbours():
+    saved = {f"t{n}": torch.empty(size) for n, size in enumerate([9, 1, 1, 4, 3, 5, 4])}
+    names = shardload.plan(manifest_of(saved), 3, split="ordered").names_per_rank
+    assert list(itertools.chain(*names)) == list(saved)
+    assert [len(run) for run in names] == [1, 4, 2]
+    assert all(shardload.plan(manifest_of(saved), 7, split="ordered").names_per_rank)
+
+
+def test_large_records_are_cut_and_small_ones_merged():
+    config = shardload.Config(chunk_bytes="64KiB")
+    assert shardload.plan(
+        manifest_of(torch.empty(160_000)), 1, config=config
+    ).requests_per_rank == [10]
+    assert shardload.plan(
+        manifest_of([torch.empty(4) for _ in range(999)]), 1
+    ).requests_per_rank == [1]
+
+
+def test_the_manifest_takes_the_same_few_requests_for_any_number_of_records(bucket):
+    for count in (3, 5000):
+        bucket.put("x.pt", {f"layer.{n}": torch.ones(100) for n in range(count)})
+        assert len(shardload.inspect(**bucket.at("x.pt")).tensors) == count
+        assert bucket.take_counts()["requests"] <= 4
+
+
+@pytest.mark.parametrize("world", [0, -1, [], True, "2"])
+def test_a_world_must_have_a_worker(world):
+    with pytest.raises(ValueError, match="world"):
+        shardload.plan(manifest_of(torch.ones(1)), world)
