@@ -51,7 +51,7 @@ class FilesystemStore(Store):
         # fsspec's HTTP filesystem reports every failure as a missing file.
         reason = error.__cause__ or error
         response = getattr(reason, "response", None)
-        status = getattr(reason, "status", getattr(reason, "code", None))
+        status = getattr(reason, "status", None) or getattr(reason, "code", None)
         status = getattr(response, "status_code", status)
         if "expired" in cause.lower() and self.retried_by_us:
             return Transient(cause, PermissionError)

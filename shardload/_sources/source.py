@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from shardload._base.config import MIB, Config
 from shardload._sources.location import Location
-from shardload._sources.store import Body, Transient
+from shardload._sources.store import Body, Stalled, Transient
 from shardload._types.manifest import File
 
 log = logging.getLogger("shardload")
 T = TypeVar("T")
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
-_UNMEASURED_PATIENCE_S = 2.0
+_UNMEASURED_PATIENCE_S = 1.0
 # A block may take this many times as long as recent ones before its read is made again.
 _SLOWNESS = 6
 
@@ -64,10 +64,10 @@ class Source:
 
     def attempt(self, name: str, action: Callable[[float], T]) -> T:
         """Call `action(patience_s)` until it works, or its retries are spent."""
-        failures = 0
+        failures = stalls = 0
         while not self._interrupted.is_set():
             try:
-                return action(self._patience_s(failures))
+                return action(self._patience_s(stalls))
             except Transient as trouble:
                 if self._interrupted.is_set():
                     break
@@ -77,17 +77,18 @@ class Source:
                         "the store, the credentials and the network, or raise Config.retries."
                     ) from None
                 log.info("%s: %s; trying again", name, trouble)
+                stalls += isinstance(trouble, Stalled)
             self.count(retries=1)
             longest = min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(failures, 20))
             self._interrupted.wait(self._jitter.uniform(0, longest))
             failures += 1
         raise Interrupted
 
-    def _patience_s(self, failures: int) -> float:
+    def _patience_s(self, stalls: int) -> float:
         pace = self._seconds_per_mib
         usual = _UNMEASURED_PATIENCE_S if pace is None else _SLOWNESS * pace
         # Doubling lets a link that is slow for everyone finish.
-        return min(self.config.timeout_s, max(self.config.stall_s, usual) * 2 ** min(failures, 20))
+        return min(self.config.timeout_s, max(self.config.stall_s, usual) * 2 ** min(stalls, 20))
 
     def count(self, *, nbytes: int = 0, requests: int = 0, retries: int = 0) -> None:
         with self._lock:
@@ -96,7 +97,7 @@ class Source:
             self.retries += retries
 
     def note_pace(self, nbytes: int, seconds: float) -> None:
-        if nbytes >= MIB // 4:
+        if nbytes >= MIB // 16:
             pace, usual = seconds * MIB / nbytes, self._seconds_per_mib
             self._seconds_per_mib = pace if usual is None else usual + (pace - usual) / 32
 

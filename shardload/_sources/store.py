@@ -15,6 +15,10 @@ class Transient(Exception):
         self.final = final
 
 
+class Stalled(Transient):
+    """The store was too slow. The next try gets more time."""
+
+
 class Body(ABC):
     """The answer to one range request, consumed in order."""
 

@@ -18,7 +18,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import certifi
 
 from shardload._base.errors import ShardloadError
-from shardload._sources.store import Body, Transient
+from shardload._sources.store import Body, Stalled, Transient
 
 # A thread sleeps until this much has arrived. Waking for each packet, or each 16 KiB TLS record,
 # makes the threads fight over the interpreter lock, which then sets the pace.
@@ -93,7 +93,7 @@ class Transport:
                     "the URL or a header holds a character that HTTP forbids"
                 ) from None
             if isinstance(error, _FAILURES):
-                raise Transient(f"{origin[1]}: {_describe(error)}") from None
+                raise _trouble(origin[1], error) from None
             raise
 
     def _proxy(self, origin: _Origin) -> SplitResult | None:
@@ -147,8 +147,9 @@ class Transport:
                     connections.pop().close()
 
 
-def _describe(error: BaseException) -> str:
-    return getattr(error, "strerror", None) or type(error).__name__
+def _trouble(where: str, error: BaseException) -> Transient:
+    kind = Stalled if isinstance(error, TimeoutError) else Transient
+    return kind(f"{where}: {getattr(error, 'strerror', None) or type(error).__name__}")
 
 
 class Reply(Body):
@@ -185,7 +186,7 @@ class Reply(Body):
             else:
                 self._fill_from_socket(buffer, time.monotonic() + patience_s)
         except _FAILURES as error:
-            raise Transient(f"the connection failed: {_describe(error)}") from None
+            raise _trouble("the connection failed", error) from None
 
     def _advance(self, buffer: memoryview, count: int) -> memoryview:
         if not count:
@@ -215,7 +216,7 @@ class Reply(Body):
                 if done:
                     buffer = self._advance(buffer, done)
                 if not in_time:  # only now, so that a slow link keeps what it did deliver
-                    raise Transient("the reply stalled") from None
+                    raise Stalled("the reply stalled") from None
                 in_time = self._wait(len(buffer), deadline)
             else:
                 buffer = self._advance(buffer, done)

@@ -82,7 +82,7 @@ class WebStore(Store):
             size = self._size(name, reply, 0, head_bytes)
             head = bytearray(min(size, head_bytes))
             if head:
-                reply.fill(memoryview(head), max(patience_s, _LEAST_ANSWER_S))
+                reply.fill(memoryview(head), patience_s)
             return File(path, name, size, _version(reply)), bytes(head)
         finally:
             reply.close()

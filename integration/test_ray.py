@@ -1,0 +1,270 @@
+"""`load_distributed` on a real Ray."""
+
+import argparse
+import os
+import random
+import signal
+
+import pytest
+import s3fs
+import torch
+
+import shardload
+from integration.support.workers import (
+    assert_nothing_left,
+    once_under_way,
+    wait_until,
+    worker_processes,
+)
+from shardload import Config
+from tests.support import samples
+from tests.support.cases import CASES, LOADABLE, flip, save
+from tests.support.compare import assert_same, raw
+from tests.support.trees import random_checkpoint, tensors_in
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def state():
+    seeded = torch.Generator().manual_seed(0)
+    return {f"t{n}": torch.randn(500_000, generator=seeded) for n in range(6)}
+
+
+def test_every_case_gathers_as_torch_loads_it(actors, tmp_path):
+    for name in LOADABLE:
+        case, path = CASES[name], tmp_path / f"{name}.pt"
+        path.write_bytes(case.data)
+        with shardload.load_distributed(
+            path, actors[:2], weights_only=case.kwargs["weights_only"]
+        ) as loaded:
+            assert_same(loaded.gather(), case.expected())
+
+
+@pytest.mark.parametrize("split", ["records", "ordered", "rows", "replicate"])
+def test_random_objects(split, actors, tmp_path):
+    for seed in range(25):
+        rng, (data, expected) = random.Random(seed), random_checkpoint(seed, scale=3)
+        (tmp_path / "x.pt").write_bytes(data)
+        config, world = Config(chunk_bytes=rng.choice([None, 64, 999])), actors[: rng.randint(1, 3)]
+        with shardload.load_distributed(
+            tmp_path / "x.pt", world, split=split, config=config
+        ) as loaded:
+            assert_same(loaded.gather(), expected, layout=split != "rows")
+            for name, tensor in list(tensors_in(expected))[:3]:
+                assert raw(loaded.fetch(name)) == raw(tensor)
+
+
+@pytest.mark.parametrize("kind", samples.FORMATS)
+def test_every_format(kind, actors, bucket):
+    name = samples.write(kind, bucket.folder / "ckpt").relative_to(bucket.folder).as_posix()
+    with shardload.load_distributed(**bucket.at(name), world=actors) as loaded:
+        assert_same(samples.by_name(loaded.gather()), samples.weights())
+    assert len(shardload.verify(**bucket.at(name), world=actors).ranks) == 3
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("store", [pytest.param("minio", marks=pytest.mark.minio), "s3", "gs"])
+def test_real_gpt2_weights(store, actors, bucket, gpt2_file, request):
+    os.link(gpt2_file, bucket.folder / "gpt2.pt")
+    where = bucket.at("gpt2.pt", "gs" if store == "gs" else "s3")
+    if store == "minio":
+        where["storage_options"] = request.getfixturevalue("minio")
+        s3fs.S3FileSystem(**where["storage_options"]).put_file(gpt2_file, "bucket/gpt2.pt")
+    expected, size = torch.load(gpt2_file), gpt2_file.stat().st_size
+    for count in (1, 2, 3):
+        with shardload.load_distributed(**where, world=actors[:count]) as loaded:
+            gathered, report = loaded.gather(), loaded.report
+        assert_same(gathered, expected)
+        assert (
+            gathered["lm_head.weight"].data_ptr() == gathered["transformer.wte.weight"].data_ptr()
+        )
+        assert max(bucket.take_counts()["bytes"], report.bytes_read) <= 1.02 * size
+        assert max(rank.bytes_read for rank in report.ranks) <= 1.1 * report.bytes_read / count
+        assert report.checksum == "verified"
+    (bucket.folder / "gpt2.pt").unlink()
+
+
+def test_shards_live_in_the_callers_actors(actors, bucket):
+    bucket.put("x.pt", {"model": state(), "step": 7, "args": argparse.Namespace(lr=2)})
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        loaded = shardload.load_distributed(**bucket.at("x.pt"), world=actors, dtype=torch.half)
+
+    def look(shard):
+        shard.actor.kept = dict(shard)
+        dtypes = {tensor.dtype for tensor in shard.values()}
+        return (
+            shard.rank,
+            shard.world_size,
+            len(shard),
+            dtypes,
+            shard.extra["args"].lr,
+            shard.actor.label,
+        )
+
+    assert loaded.map(look) == [(rank, 3, 2, {torch.half}, 2, "mine") for rank in range(3)]
+    with pytest.raises(ZeroDivisionError):
+        loaded.map(lambda shard: 1 / 0)
+    with pytest.raises(KeyError, match=r"nearest are 'model\.t"):
+        loaded.fetch("model.t9")
+    loaded.close()
+    with pytest.raises(shardload.WorldError, match="closed"):
+        loaded.gather()
+
+    def left(actor):
+        from shardload._worlds import ray_worker
+
+        return len(actor.kept), len(ray_worker._loads)
+
+    assert in_actors(actors, left) == [(2, 0)] * 3
+
+
+def in_actors(actors, function):
+    import ray
+
+    return ray.get([actor.__ray_call__.remote(function) for actor in actors])
+
+
+def test_an_async_actor(cluster, bucket):
+    @cluster.remote(num_cpus=0)
+    class Replica:
+        async def serve(self):
+            pass
+
+    bucket.put("x.pt", state())
+    with shardload.load_distributed(
+        **bucket.at("x.pt", "http"), world=[Replica.remote()]
+    ) as loaded:
+        assert_same(loaded.gather(), state())
+
+
+def test_a_cache_lives_in_each_actor(actors, bucket):
+    bucket.put("x.pt", state())
+    cache, seen = shardload.TensorCache(), []
+    for step in range(3):
+        if step == 2:
+            cache.clear()
+        with shardload.load_distributed(**bucket.at("x.pt"), world=actors, cache=cache) as loaded:
+            assert_same(loaded.gather(), state())
+            seen.append((loaded.report.bytes_read > 0, loaded.report.checksum))
+    assert seen == [(True, "verified"), (False, "verified"), (True, "verified")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("drop", "is missing"), ("repeat", "arrived twice")]
+)
+def test_a_dropped_or_repeated_chunk(fault, message, actors, bucket):
+    def sabotage(_):
+        from shardload._execution.passes import Pass
+
+        submit = Pass.submit
+
+        def once(self, read):
+            Pass.submit = submit
+            for _ in range(2 * (fault == "repeat")):
+                submit(self, read)
+
+        Pass.submit = once
+
+    bucket.put("x.pt", state())
+    in_actors(actors[1:2], sabotage)
+    with pytest.raises(shardload.IncompleteLoadError, match=rf"data/\d.*'t\d'.*rank 1, {message}"):
+        shardload.load_distributed(**bucket.at("x.pt"), world=actors)
+
+
+def test_errors_arrive_as_themselves(actors, bucket):
+    bucket.put("x.pt", flip(save(state()), state()["t4"][:4].numpy().tobytes()))
+    with pytest.raises(shardload.CorruptCheckpointError) as caught:
+        shardload.load_distributed(**bucket.at("x.pt"), world=actors)
+    assert (caught.type, caught.value.tensors) == (shardload.CorruptCheckpointError, ("t4",))
+    bucket.latency_s = 0.05
+    options = {"config": Config(chunk_bytes="256KiB", concurrency=1), "world": actors}
+    replace = once_under_way(lambda: bucket.put("x.pt", state()))
+    with pytest.raises(shardload.SourceChangedError) as caught:
+        shardload.load_distributed(**bucket.at("x.pt"), progress=replace, **options)
+    assert caught.type is shardload.SourceChangedError
+
+
+@pytest.mark.parametrize("split", ["records", "rows", "replicate"])
+def test_store_faults(split, actors, bucket):
+    bucket.put("x.pt", state())
+    bucket.faults = dict.fromkeys(["error", "cut", "flip"], 0.07)
+    config = Config(chunk_bytes="256KiB")
+    with shardload.load_distributed(
+        **bucket.at("x.pt"), world=actors, split=split, config=config
+    ) as loaded:
+        sums = loaded.map(
+            lambda shard: sum(t.view(torch.int32).sum().item() for t in shard.values())
+        )
+        assert loaded.report.retries > 0
+    whole = sum(tensor.view(torch.int32).sum().item() for tensor in state().values())
+    assert sum(sums) == whole * (3 if split == "replicate" else 1)
+
+
+@pytest.fixture
+def slow(cluster, bucket):
+    bucket.put("x.pt", state())
+    bucket.latency_s = 0.05
+    return bucket.at("x.pt", "http"), {"chunk_bytes": "256KiB", "concurrency": 1}
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_worker_is_replaced_and_only_its_share_is_read_again(blow, slow, bucket):
+    where, settings = slow
+    strike = once_under_way(lambda: worker_processes()[0].send_signal(blow))
+    config = Config(**settings, worker_timeout_s=600 if blow == signal.SIGKILL else 20)
+    with shardload.load_distributed(**where, world=2, progress=strike, config=config) as loaded:
+        assert_same(loaded.gather(), state())
+        assert loaded.report.retries == 1
+        assert loaded.map(lambda shard: shard.actor) == [None, None]
+        assert 12e6 < bucket.take_counts()["bytes"] < 1.3 * 12e6
+        worker_processes()[0].kill()
+        with pytest.raises(shardload.WorldError, match=r"rank \d was lost"):
+            loaded.gather()
+    assert_nothing_left()
+
+
+def test_a_worker_that_may_not_be_replaced(slow):
+    where, settings = slow
+    kill = once_under_way(lambda: worker_processes()[0].kill())
+    with pytest.raises(shardload.WorldError, match=r"rank 0 was lost.*worker_restarts"):
+        shardload.load_distributed(
+            **where, world=1, progress=kill, config=Config(**settings, worker_restarts=0)
+        )
+    assert_nothing_left()
+
+
+def test_a_lost_actor_of_the_callers(slow, actors, cluster):
+    where, settings = slow
+    doomed = cluster.remote(num_cpus=0)(type("Doomed", (), {})).remote()
+    kill = once_under_way(lambda: cluster.kill(doomed))
+    with pytest.raises(shardload.WorldError, match=r"rank 1 was lost.*your own actors"):
+        shardload.load_distributed(
+            **where, world=[actors[0], doomed], progress=kill, config=Config(**settings)
+        )
+
+    def readers(_):
+        import threading
+
+        return [thread.name for thread in threading.enumerate() if "shardload" in thread.name]
+
+    assert in_actors(actors[:1], readers) == [[]]
+
+
+def test_ctrl_c_and_errors_leave_nothing_behind(slow):
+    where, settings = slow
+    interrupt = once_under_way(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        shardload.load_distributed(**where, world=2, progress=interrupt, config=Config(**settings))
+    assert_nothing_left()
+    with pytest.raises(FileNotFoundError):
+        shardload.load_distributed(where["uri"] + ".pt", world=2)
+    assert_nothing_left()
+
+
+def test_a_world_that_does_not_fit(slow, cluster):
+    with pytest.raises(shardload.WorldError, match=r"needs 20 CPU, and the cluster has [\d.]+ CPU"):
+        shardload.load_distributed(
+            **slow[0], world=5, config=Config(worker_cpus=4, world_timeout_s=1)
+        )
+    assert_nothing_left()
+    wait_until(lambda: cluster.available_resources().get("CPU") == 8)

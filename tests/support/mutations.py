@@ -1,0 +1,75 @@
+"""Seeded damage to sample checkpoints, and the verdict on each result."""
+
+import random
+import warnings
+
+import shardload
+from tests.support import samples
+from tests.support.cases import CASES, change
+from tests.support.compare import assert_same
+
+_CASES = ["adam", "views", "containers", "sparse_compressed", "quant_per_channel", "be_float32"]
+_CASES += ["nested_tensor", "parameter", "zip64_fields", "legacy_adam", "legacy_sparse_coo"]
+_EDGES = [b"\0", b"\xff", b"\x7f", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\xff" * 8, bytes(8)]
+
+
+def mutate(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 8])):
+        at, size = rng.randrange(len(data) or 1), rng.choice([1, 2, 4, 8, 64])
+        match rng.choice(["flip"] * 4 + ["edge", "edge", "noise", "cut", "drop", "copy"]):
+            case "flip" if data:
+                data[at] ^= 1 << rng.randrange(8)
+            case "edge":
+                edge = rng.choice(_EDGES)
+                data[at : at + len(edge)] = edge
+            case "noise":
+                data[at : at + size] = rng.randbytes(size)
+            case "cut":
+                del data[at:]
+            case "drop":
+                del data[at : at + size]
+            case "copy":
+                origin = rng.randrange(len(data) or 1)
+                data[at:at] = data[origin : origin + size]
+    return bytes(data)
+
+
+class Mutator:
+    def __init__(self, folder):
+        self._subjects = []  # the path to load, and whether all of its bytes have a checksum
+        for kind in samples.FORMATS:
+            path = samples.write(kind, folder / kind)
+            self._subjects.append((path, kind in ("torch", "deflated")))
+        for name in _CASES:
+            (folder / name).mkdir()
+            (path := folder / name / "model.pt").write_bytes(CASES[name].data)
+            self._subjects.append((path, not name.startswith("legacy")))
+
+    def run(self, seed):
+        """Returns "loaded" or "refused". Any other outcome raises."""
+        rng = random.Random(seed)
+        path, is_checked = rng.choice(self._subjects)
+        victim = rng.choice(sorted((path if path.is_dir() else path.parent).iterdir()))
+        intact = victim.read_bytes()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            original = shardload.load(path)
+            if is_checked and rng.random() < 0.3:  # a bad pickle under a right CRC
+                damaged, is_checked = change(intact, "data.pkl", lambda b: mutate(b, rng)), False
+            else:
+                damaged = mutate(intact, rng)
+            victim.write_bytes(damaged)
+            try:
+                loaded = shardload.load(path)
+            except shardload.ShardloadError:
+                return "refused"
+            except FileNotFoundError:  # an index whose shard's name was hit
+                if victim.name != ".metadata" and victim.suffix != ".json":
+                    raise
+                return "refused"
+            finally:
+                victim.write_bytes(intact)
+        if is_checked:
+            assert_same(loaded, original)
+        return "loaded"

@@ -1,0 +1,39 @@
+"""Fails when a private torch name that shardload relies on moves or changes."""
+
+import collections
+
+import torch
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardload._base import torch_internals
+
+
+def test_the_allow_list():
+    assert torch_internals.default_globals()["collections.OrderedDict"] is collections.OrderedDict
+    assert "os" in torch_internals.BLOCKED_MODULES
+    with torch.serialization.safe_globals([collections.deque]):
+        assert torch_internals.user_globals()["collections.deque"] is collections.deque
+
+
+def test_rebuilding():
+    tensor = torch.ones(2, dtype=torch.complex64)
+    torch_internals.set_view_bits(tensor, {"conj": True})
+    assert tensor.is_conj()
+    assert torch_internals.typed_storage(tensor.untyped_storage(), torch.half).dtype == torch.half
+    assert torch_internals.as_saved_subclass(tensor, torch.Tensor, {"note": 1}).note == 1
+    assert torch_internals.coo_indices(torch.eye(2).to_sparse()).tolist() == [[0, 1], [0, 1]]
+    with torch_internals.rebuilding_on("meta"):
+        assert torch._utils._get_restore_location("cpu") == "meta"
+
+
+def test_placements():
+    assert torch_internals.strided_shard_factor(_StridedShard(0, split_factor=2)) == 2
+    assert torch_internals.strided_shard_factor(Shard(0)) is None
+
+
+def test_a_modules_own_load_step():
+    layer, problems = torch.nn.Linear(1, 1), ([], [], [])
+    torch_internals.load_own_state(layer, {"a.bias": torch.ones(1), "a.x": 0}, "a.", {}, problems)
+    assert (layer.bias.item(), problems) == (1, (["a.weight"], ["a.x"], []))
+    assert list(torch_internals.child_modules(torch.nn.Sequential(layer, layer))) == ["0", "1"]
