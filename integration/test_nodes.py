@@ -9,6 +9,7 @@ from ray.cluster_utils import Cluster
 
 import shardload
 from integration.support.workers import assert_nothing_left, once_under_way
+from shardload._worlds.ray_start import loopback_only
 from tests.support.compare import assert_same
 
 STATE = {f"t{n}": torch.full((500_000,), n) for n in range(4)}
@@ -16,11 +17,8 @@ SLOWLY = {"chunk_bytes": "256KiB", "concurrency": 1}
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is in
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
+def nodes():
+    with loopback_only():
         cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
         for _ in range(2):
             cluster.add_node(num_cpus=1, object_store_memory=100 << 20)

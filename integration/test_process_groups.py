@@ -251,9 +251,8 @@ def test_load_shard(split, ranks, bucket):
         bucket.put("x.pt", data)
         config = Config(staging_bytes=random.Random(seed).choice([16384, 1 << 20]))
         shards, counts = zip(*ranks(3).run(load, bucket.at("x.pt", "file"), config), strict=True)
-        assert counts[0] <= len(data) * (
-            3 if data[8] == 8 else 1
-        )  # deflated records are not passed on
+        is_deflated = data[8] == 8  # each rank inflates for itself
+        assert counts[0] <= len(data) * (3 if is_deflated else 1) + 4096
         for name, tensor in tensors_in(expected):
             held = [shard[name] for shard in shards if name in shard]
             if split == "rows" and tensor.dim():

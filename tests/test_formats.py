@@ -12,7 +12,7 @@ import torch
 import shardload
 from tests.support import samples
 from tests.support.compare import assert_same
-from tests.support.samples import by_name, paddle_tensor, varint, weights
+from tests.support.samples import by_name, paddle_tensor, weights
 
 
 @pytest.mark.parametrize("scheme", ["file", "s3", "gs", "http"])
@@ -124,18 +124,11 @@ def test_paddle_tensors_in_both_layouts(year, lod):
 
 
 def test_paddle_names_from_a_protobuf_model(tmp_path):
-    def field(number, payload):
-        return varint(number << 3 | 2) + varint(len(payload)) + payload
-
-    def variable(name, kind):
-        return field(3, field(1, name.encode()) + field(2, b"\x08" + varint(kind)) + b"\x18\x01")
-
     path = samples.write("paddle", tmp_path)
     (tmp_path / "model.json").unlink()
     with pytest.raises(shardload.UnsupportedFormatError, match="not their names"):
         shardload.load(path)
-    variables = [variable("feed", 9), *(variable(name, 7) for name in reversed(weights()))]
-    (tmp_path / "model.pdmodel").write_bytes(field(1, b"".join(variables)))
+    (tmp_path / "model.pdmodel").write_bytes(samples.paddle_program(weights()))
     assert_same(shardload.load(path), weights())
 
 

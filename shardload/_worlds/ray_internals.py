@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -25,6 +26,13 @@ def call_in(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
 def started_cluster_address() -> str | None:
     """Where the cluster is that `ray start` began on this machine."""
     return _private("ray._private.utils", "read_ray_address")()
+
+
+def ensure_default_token() -> Path:
+    """Make the token that `ray.init` would, if it would. Returns where Ray keeps it."""
+    module = "ray._private.authentication.authentication_token_setup"
+    _private(module, "ensure_token_if_auth_enabled")(create_token_if_missing=True)
+    return _private(module, "_get_default_token_path")()
 
 
 def keep_node_on_loopback() -> None:

@@ -4,10 +4,12 @@ import atexit
 import logging
 import os
 import shutil
+import site
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 
@@ -28,19 +30,8 @@ def ensure_ray() -> bool:
 
 
 def start_local_ray(**options: Any) -> None:
-    # Unless it finds this file at home, Ray asks cloud metadata addresses which cloud it is in.
-    home = tempfile.mkdtemp(prefix="shardload-ray-")
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    real_home = os.path.expanduser("~")
-    settings = {
-        "HOME": home,
-        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local")),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    ray_internals.keep_node_on_loopback()
-    with mock.patch.dict(os.environ, settings):
+    real_home = str(Path.home())
+    with loopback_only():
         ray.init(
             address="local",
             include_dashboard=False,
@@ -48,3 +39,32 @@ def start_local_ray(**options: Any) -> None:
             runtime_env={"env_vars": {"HOME": real_home}},  # workers need ~/.aws and the like
             **options,
         )
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Ray processes that start in here make no outside connection."""
+    # Unless it finds this file at home, Ray asks cloud metadata addresses which cloud it is in.
+    home = Path(tempfile.mkdtemp(prefix="shardload-ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Ray keeps its authentication token at home too, and both homes must hold the same one.
+    token = ray_internals.ensure_default_token()
+    if token.exists():
+        (home / token.parent.name).mkdir(0o700)
+        shutil.copy(token, home / token.parent.name)
+    ray_internals.keep_node_on_loopback()
+    settings = {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

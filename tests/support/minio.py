@@ -35,7 +35,12 @@ def serve(folder, *, tls=False):
     options = {"key": KEY, "secret": SECRET, "endpoint_url": url, "client_kwargs": client}
     server = subprocess.Popen(
         ["minio", "server", "--address", f"127.0.0.1:{port}", "-S", certs, folder / "data"],
-        env={**os.environ, "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET},
+        env={
+            **os.environ,
+            "MINIO_ROOT_USER": KEY,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_PROMETHEUS_AUTH_TYPE": "public",
+        },
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )

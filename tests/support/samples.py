@@ -37,6 +37,18 @@ def paddle_tensor(tensor, lod=(), *, year=2025, version=0, code=None):
     return body + levels if year == 2017 else struct.pack("<I", version) + levels + body
 
 
+def paddle_program(names):
+    """A `.pdmodel`: one block, with a `feed` variable and a persistable tensor for each name."""
+
+    def field(number, payload):
+        return varint(number << 3 | 2) + varint(len(payload)) + payload
+
+    def variable(name, kind):
+        return field(3, field(1, name.encode()) + field(2, b"\x08" + varint(kind)) + b"\x18\x01")
+
+    return field(1, b"".join([variable("feed", 9), *(variable(n, 7) for n in reversed(names))]))
+
+
 def write_shards(folder, state, suffix):
     stem = "model" if suffix == "safetensors" else "pytorch_model"
     write = safetensors.torch.save_file if suffix == "safetensors" else torch.save
