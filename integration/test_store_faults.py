@@ -131,7 +131,7 @@ def test_a_server_that_ignores_range_is_noticed(transport, bucket):
 def test_an_object_replaced_by_one_of_the_same_size(scheme, transport, bucket):
     # With no checksum, only the version can tell. The store also refuses If-Match.
     bucket.put("x.pt", save(state(), legacy=True))
-    bucket.latency_s = 0.02
+    bucket.latency_s, bucket.knows_if_match = 0.02, False
     replace = once_under_way(lambda: bucket.put("x.pt", save(state(1), legacy=True)))
     with pytest.raises(shardload.SourceChangedError, match=r"x\.pt was replaced"):
         load(bucket, scheme, replace, transport=transport)

@@ -47,6 +47,7 @@ class BucketStore(ThreadingHTTPServer):
         self.root, self.latency_s, self.bytes_per_s = root.resolve(), latency_s, bytes_per_s
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.faults: dict[str, float] = {}
+        self.knows_if_match = True  # some look-alike stores do not
         self.random = random.Random(1)
         self.stopped = threading.Event()
         self._served: Counter[str] = Counter()
@@ -181,7 +182,7 @@ class _Handler(BaseHTTPRequestHandler):
         span = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
         fault = self.server.draw_fault() if span and self.command == "GET" else None
         self.server.count(faults=bool(fault))
-        if "If-Match" in self.headers:  # as some look-alike stores do
+        if self.headers["If-Match"] and not self.server.knows_if_match:
             return self._refuse(501, "NotImplemented")
         if fault in _REFUSALS:
             return self._refuse(*_REFUSALS[fault])
@@ -191,6 +192,8 @@ class _Handler(BaseHTTPRequestHandler):
             span = fault = None
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
+            if self.headers.get("If-Match", _etag(status)).strip('"') != _etag(status).strip('"'):
+                return self._refuse(412, "PreconditionFailed")
             start, stop = 0, status.st_size
             if span and span[1]:
                 start, stop = int(span[1]), min(stop, int(span[2] or stop) + 1)

@@ -18,6 +18,8 @@ from shardload._types.work import Chunk, Part, Read, ReadTrace, Receipt, Want
 
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
 _BLOCK_BYTES = MIB
+# A disk is fast enough for the interpreter's cost per block to show.
+_DISK_BLOCK_BYTES = 4 * MIB
 # Chunks up to this size are read together with their neighbours, and then copied.
 _SMALL_BYTES = 64 * KIB
 
@@ -52,6 +54,7 @@ class Reader:
     def __init__(self, around: Surroundings, read: Read, held: Mapping[int, memoryview]) -> None:
         self._around, self._read, self._held = around, read, held
         self._records, self._ring, self._landing = around.part.records, around.ring, around.landing
+        self._block_bytes = _DISK_BLOCK_BYTES if around.source.store.is_local else _BLOCK_BYTES
         self._check_s = 0.0
         self.receipts: list[Receipt] = []
 
@@ -124,7 +127,7 @@ class Reader:
                 buffer = self._ring.take()
                 block = buffer.memory[: stop - at]
             else:
-                block = home[at - start : at - start + _BLOCK_BYTES]
+                block = home[at - start : at - start + self._block_bytes]
             fill(block)
             clock = time.perf_counter()
             crc = self._check(record, block, crc)

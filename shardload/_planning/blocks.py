@@ -1,5 +1,6 @@
 """Blocks: runs of a record that a rank mirrors in memory, so that views of them still share it."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
@@ -26,9 +27,8 @@ class Blocks:
 
     def __init__(self, selected: Selected, tensors: Iterable[TensorInfo], largest: float) -> None:
         self._records, self._dtype = selected.manifest.records, selected.dtype
-        divisible = selected.skipped.union(
-            index for index, record in enumerate(self._records) if record.nbytes > largest
-        )
+        large = (i for i, record in enumerate(self._records) if record.nbytes > largest)
+        divisible = selected.skipped.union(large if largest < math.inf else ())
         views: dict[int, list[View]] = defaultdict(list)
         for info in tensors if divisible else ():
             for part in info.parts:
@@ -54,7 +54,7 @@ class Blocks:
         targets: dict[tuple[Block, torch.dtype | None], int] = {}
         for info in tensors:
             share.tensors.append(info)
-            cast = self.cast_parts(info)
+            cast = self.cast_parts(info) if self._dtype else ()
             for part in info.parts:
                 dtype = self._dtype if self._dtype and part in cast else part.dtype
                 if part in share.slots:
@@ -66,8 +66,6 @@ class Blocks:
         return share
 
     def cast_parts(self, info: TensorInfo) -> set[Dense]:
-        if self._dtype is None:
-            return set()
         # The insides of these calls, such as scales, must keep their dtypes.
         parts = tree.dense_in(info.node, skip=(tree.QUANTIZED, tree.WRAPPER))
         return {p for p in parts if can_cast(p.dtype) and not (type(p) is View and p.is_storage)}
@@ -90,8 +88,8 @@ class Blocks:
             elif view.is_storage or count * size != stop - start:
                 stored, kind, shape = torch.uint8, torch.uint8, (stop - start,)
             else:  # where one tensor fills its record, the target is that tensor
-                fills = view.region == (0, view.shape, contiguous_stride(view.shape))
-                fills = fills and 0 not in view.shape and view.region.reach == count
+                fills = math.prod(view.shape) == count and not view.offset
+                fills = fills and view.stride == contiguous_stride(view.shape)
                 kind, shape = dtype, view.shape if fills else (count,)
             location = self._records[record].location
             target = targets[key] = share.demand.add_target(Target(kind, shape, location))

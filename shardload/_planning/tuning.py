@@ -14,7 +14,6 @@ _FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 8, 64
 # A node's network is full well before this, and the kernel has a buffer for each.
 _MOST_CONNECTIONS_PER_NODE = 256
 _MOST_DISK_THREADS = 16
-_DISK_REQUEST = 8 * MIB
 # Below this a request is mostly latency; above, one slow connection holds up the end.
 _LEAST_REQUEST, _LARGEST_REQUEST = MIB, 32 * MIB
 
@@ -39,8 +38,8 @@ def request_bytes(manifest: Manifest, load: int, concurrency: int, config: Confi
     """The size of request for a rank that reads `load` bytes."""
     if config.chunk_bytes:
         return config.chunk_bytes
-    if manifest.is_local:
-        return _DISK_REQUEST
+    if manifest.is_local:  # several for each thread, so that they all end at about the same time
+        return max(_LEAST_REQUEST, min(_LARGEST_REQUEST, load // (8 * concurrency)))
     largest = _LARGEST_REQUEST
     if manifest.buffers_reads:
         largest = max(_LEAST_REQUEST, min(largest, config.staging_bytes // concurrency))

@@ -1,5 +1,6 @@
 """Boxes of elements, and where they lie in a record. All ranges are half-open."""
 
+import functools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -97,6 +98,7 @@ def subtract(left: Shape, right: Shape) -> Shape:
     return tuple(a - b for a, b in zip(left, right, strict=True))
 
 
+@functools.lru_cache(maxsize=4096)  # a model has few shapes, and many tensors
 def contiguous_stride(shape: Shape) -> Shape:
     stride, step = [], 1
     for size in reversed(shape):

@@ -61,6 +61,10 @@ class Machine:
     def persistent(self, key: Any) -> Any:
         raise ValueError("it has an unexpected persistent id")
 
+    def another_like(self, model: tuple[str, Any], key: str) -> Any:
+        """A tensor like `model`, a storage's key and a tensor, on a new storage; or None."""
+        return None
+
     def reduce(self, func: Any, args: tuple[Any, ...]) -> Any:
         call = Call(func, args)
         if func == ORDERED_DICT:
@@ -88,6 +92,7 @@ class Machine:
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
         self._numbers: dict[bytes, Any] = {}
+        self._models: dict[tuple[Any, ...], tuple[str, Any]] = {}
         self._copied, self._size = 0, len(data)
         stack, memo, end, file = self._stack, self._memo, len(data), io.BytesIO(data)
         number, highest, skipped = int.from_bytes, -1, False
@@ -140,41 +145,49 @@ class Machine:
 
     def _take_tensor(self, groups: tuple[Any, ...], highest: int) -> int:
         """Push the tensor that `_TENSOR` matched. Returns its memo index, or 0 to decline."""
-        (tag, kind, key_size, key, key_put, place, cuda_size, cuda, numel, offset) = groups[:10]
-        (shape, stride, requires_grad, hooks, dtype, put) = groups[10:]
-        memo, number, func = self._memo, int.from_bytes, self._stack[-1]
-        first, last = number(key_put[1:], "little"), number(put[1:], "little")
-        if not (
-            type(func) is Global
-            and func in _REBUILDS
-            and highest < first < last
-            and key_size[0] == len(key)
-            and (place or cuda_size[0] == len(cuda))
-        ):
+        key_size, key, key_put = groups[2:5]
+        first, last = (
+            int.from_bytes(key_put[1:], "little"),
+            int.from_bytes(groups[-1][1:], "little"),
+        )
+        func = self._stack[-1]
+        if not (type(func) is Global and highest < first < last and key_size[0] == len(key)):
             return 0
-        try:
-            if memo[number(hooks[1:], "little")] != ORDERED_DICT:
+        # Most tensors differ from an earlier one only in their storage's key.
+        key, form = key.decode(), (func.name, func.module, groups[:2], groups[5:-1])
+        model = self._models.get(form)
+        if (view := model and self.another_like(model, key)) is None:
+            if func not in _REBUILDS or (view := self._decode_tensor(func, key, groups)) is None:
                 return 0
-            tag, kind = memo[number(tag[1:], "little")], memo[number(kind[1:], "little")]
-            place = memo[number(place[1:], "little")] if place else cuda.decode()
-            extra = (memo[number(dtype[1:], "little")],) if dtype else ()
-        except KeyError:
-            return 0
-        key, numbers = key.decode(), self._decode_numbers
-        storage = self.persistent((tag, kind, key, place, numbers(numel)))
-        layout = numbers(offset), numbers(shape), numbers(stride)
-        view = self.reduce(func, (storage, *layout, requires_grad == b"\x88", None, *extra))
-        memo[first], memo[last] = key, view
+            self._models[form] = key, view
+        self._memo[first], self._memo[last] = key, view
         self._stack[-1] = view
         return last
 
-    def _decode_numbers(self, opcodes: bytes) -> Any:
+    def _decode_tensor(self, func: Global, key: str, groups: tuple[Any, ...]) -> Any:
+        tag, kind, _, _, _, place, cuda_size, cuda, *numbers, requires_grad, hooks, dtype, _ = (
+            groups
+        )
+
+        def recall(get: bytes) -> Any:
+            return self._memo[int.from_bytes(get[1:], "little")]
+
         try:
-            return self._numbers[opcodes]
+            if recall(hooks) != ORDERED_DICT or not (place or cuda_size[0] == len(cuda)):
+                return None
+            storage = recall(tag), recall(kind), key, recall(place) if place else cuda.decode()
+            extra = (recall(dtype),) if dtype else ()
         except KeyError:
+            return None
+        numel, *layout = map(self._decode_numbers, numbers)
+        arguments = self.persistent((*storage, numel)), *layout, requires_grad == b"\x88", None
+        return self.reduce(func, (*arguments, *extra))
+
+    def _decode_numbers(self, opcodes: bytes) -> Any:
+        if opcodes not in self._numbers:
             # Safe: `_TENSOR` matched nothing but integer and tuple opcodes.
-            value = self._numbers[opcodes] = pickle.loads(opcodes + b".")
-            return value
+            self._numbers[opcodes] = pickle.loads(opcodes + b".")
+        return self._numbers[opcodes]
 
     def _step(self, name: str, argument: Any) -> None:
         stack = self._stack

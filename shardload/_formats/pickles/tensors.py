@@ -113,6 +113,15 @@ class TensorMachine(Machine):
             numel = size
         return View(storage.record, dtype, offset, (numel,), (1,), False, None, True)
 
+    def another_like(self, model: tuple[str, View], key: str) -> View | None:
+        if key in self.storages:
+            return None
+        like, record = model[1], self._first_record + len(self.storages)
+        self.storages[key] = Storage(record, *self.storages[model[0]][1:])
+        view = View(record, like.dtype, like.offset, like.shape, like.stride, like.requires_grad)
+        self.views.append(view)
+        return view
+
     def _storage_dtype(self, kind: Global) -> torch.dtype:
         known = torch_internals.default_globals().get(f"torch.{kind.name}")
         if kind.name in ("UntypedStorage", "_UntypedStorage"):
