@@ -17,9 +17,8 @@ from shardload._types.manifest import Record
 from shardload._types.work import Chunk, Part, Read, ReadTrace, Receipt, Want
 
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
-_BLOCK_BYTES = MIB
-# A disk is fast enough for the interpreter's cost per block to show.
-_DISK_BLOCK_BYTES = 4 * MIB
+# In smaller blocks the interpreter's cost shows.
+_BLOCK_BYTES = 2 * MIB
 # Chunks up to this size are read together with their neighbours, and then copied.
 _SMALL_BYTES = 64 * KIB
 
@@ -54,7 +53,6 @@ class Reader:
     def __init__(self, around: Surroundings, read: Read, held: Mapping[int, memoryview]) -> None:
         self._around, self._read, self._held = around, read, held
         self._records, self._ring, self._landing = around.part.records, around.ring, around.landing
-        self._block_bytes = _DISK_BLOCK_BYTES if around.source.store.is_local else _BLOCK_BYTES
         self._check_s = 0.0
         self.receipts: list[Receipt] = []
 
@@ -127,7 +125,7 @@ class Reader:
                 buffer = self._ring.take()
                 block = buffer.memory[: stop - at]
             else:
-                block = home[at - start : at - start + self._block_bytes]
+                block = home[at - start : at - start + _BLOCK_BYTES]
             fill(block)
             clock = time.perf_counter()
             crc = self._check(record, block, crc)

@@ -1,6 +1,5 @@
 """From a location to a Manifest: finds the format, and hands the file to its reader."""
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,13 +46,12 @@ _SINGLE_FILES = (
 
 
 def read_manifest(location: Location, reading: Reading, config: Config, skew: int = 0) -> Manifest:
-    began = time.perf_counter()
     complaints: set[str] = set()
     with Source(location, config) as source:
         while True:
             try:
                 draft = Draft(source, reading, skew + 2 * len(complaints))
-                return _read(draft, began)
+                return _read(draft)
             except _BAD_CONTENT as error:
                 # The fault is the file's once two readings agree on it.
                 spent = source.store.is_local or len(complaints) == config.retries
@@ -63,7 +61,7 @@ def read_manifest(location: Location, reading: Reading, config: Config, skew: in
                 source.count(retries=1)
 
 
-def _read(draft: Draft, began: float) -> Manifest:
+def _read(draft: Draft) -> Manifest:
     source = draft.source
     try:
         window = draft.open(source.location.path)
@@ -90,7 +88,7 @@ def _read(draft: Draft, began: float) -> Manifest:
         buffers_reads=source.store.buffers_reads,
         ends_at=draft.ends_at or window.size,
         retries=source.retries,
-        seconds=time.perf_counter() - began,
+        latency_s=source.latency_s,
     )
 
 

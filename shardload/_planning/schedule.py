@@ -36,7 +36,9 @@ class Schedule:
         self.records = list(manifest.records)
         self._wanted = owners.wants_by_record(demands)
         self._indexes: dict[int, SpanIndex[_Wanted]] = {}
-        self._concurrency = tuning.concurrencies(manifest, seats, config)
+        self._concurrency = tuning.concurrencies(manifest, seats, config, manifest.latency_s)
+        # Sizes ignore the measured latency, so that the chunks are the same on every run.
+        nominal = min(tuning.concurrencies(manifest, seats, config))
         spans = owners.spans_of(
             self.records, self._wanted, skipped, len(seats), exchanges=exchanges
         )
@@ -49,11 +51,9 @@ class Schedule:
             loads[span.rank] += nbytes
             for rank in span.twins:
                 loads[rank] += nbytes
-        self._size = tuning.request_bytes(manifest, max(loads), min(self._concurrency), config)
+        self._size = tuning.request_bytes(manifest, max(loads), nominal, config)
         self._round = tuning.round_bytes(config)
-        self._shared_size = min(
-            self._size, self._round, max(MIB, 2 * self._round // min(self._concurrency))
-        )
+        self._shared_size = min(self._size, self._round, max(MIB, 2 * self._round // nominal))
         self.chunks: list[Chunk] = []
         self._shared: set[int] = set()
         self._cut(spans)

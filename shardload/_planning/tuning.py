@@ -8,8 +8,11 @@ from shardload._base.config import MIB, Config
 from shardload._types.manifest import Manifest
 from shardload._types.work import GRAIN, Seat
 
-# A bucket gives about 85 MB/s a connection, so a core can keep up with a few dozen of them.
-_CONNECTIONS_PER_CORE = 32
+# A bucket gives about 85 MB/s a connection, and a core keeps up with about this many.
+_CONNECTIONS_PER_CORE = 24
+# A store that answers this fast is on the local network. It has little latency to hide, so more
+# connections only crowd the caches.
+_NEARBY_S, _NEARBY_CONNECTIONS_PER_CORE = 0.008, 4
 _FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 8, 64
 # A node's network is full well before this, and the kernel has a buffer for each.
 _MOST_CONNECTIONS_PER_NODE = 256
@@ -18,18 +21,21 @@ _MOST_DISK_THREADS = 16
 _LEAST_REQUEST, _LARGEST_REQUEST = MIB, 32 * MIB
 
 
-def concurrencies(manifest: Manifest, seats: Sequence[Seat], config: Config) -> list[int]:
+def concurrencies(
+    manifest: Manifest, seats: Sequence[Seat], config: Config, latency_s: float = math.inf
+) -> list[int]:
     """By rank. Ranks on one node divide its cores."""
     if config.concurrency:
         return [config.concurrency] * len(seats)
     neighbours = Counter(seat.node for seat in seats)
-    return [_concurrency(manifest, seat.cores, neighbours[seat.node]) for seat in seats]
+    return [_concurrency(manifest, s.cores, neighbours[s.node], latency_s) for s in seats]
 
 
-def _concurrency(manifest: Manifest, cores: int, ranks: int) -> int:
+def _concurrency(manifest: Manifest, cores: int, ranks: int, latency_s: float) -> int:
     if manifest.is_local:  # two for each core, so that one can wait for a cold disk
         return max(2, min(_MOST_DISK_THREADS, 2 * cores // ranks))
-    on_node = min(_MOST_CONNECTIONS_PER_NODE, _CONNECTIONS_PER_CORE * cores)
+    per_core = _NEARBY_CONNECTIONS_PER_CORE if latency_s < _NEARBY_S else _CONNECTIONS_PER_CORE
+    on_node = min(_MOST_CONNECTIONS_PER_NODE, per_core * cores)
     most = _MOST_CONNECTIONS // 2 if manifest.buffers_reads else _MOST_CONNECTIONS
     return max(_FEWEST_CONNECTIONS, min(most, on_node // ranks))
 

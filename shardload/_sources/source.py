@@ -1,6 +1,7 @@
 """Reads that survive a bad network. The one place that retries."""
 
 import logging
+import math
 import random
 import threading
 import time
@@ -29,6 +30,7 @@ class Source:
     def __init__(self, location: Location, config: Config) -> None:
         self.location, self.config = location, config
         self.bytes_read = self.requests = self.retries = 0
+        self.latency_s = math.inf  # of the quickest answer so far
         self._lock = threading.Lock()
         self._interrupted = threading.Event()
         self._seconds_per_mib: float | None = None
@@ -131,7 +133,9 @@ class Stream:
         source = self._source
         if self._body is None:
             source.count(requests=1)
+            began = time.perf_counter()
             self._body = source.store.open(self._file, self.position, self._stop, patience_s)
+            source.latency_s = min(source.latency_s, time.perf_counter() - began)
         body, began = self._body, time.perf_counter()
         try:
             body.fill(buffer, patience_s * max(1.0, len(buffer) / MIB))

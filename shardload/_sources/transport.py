@@ -22,7 +22,7 @@ from shardload._sources.store import Body, Stalled, Transient
 
 # A thread sleeps until this much has arrived. Waking for each packet, or each 16 KiB TLS record,
 # makes the threads fight over the interpreter lock, which then sets the pace.
-_WAKE_BYTES = 512 << 10
+_WAKE_BYTES = 1 << 20
 # TLS may already hold part of a record, so the last bytes of a body are not waited for in bulk.
 _TAIL_BYTES = 32 << 10
 _FAILURES = (OSError, http.client.HTTPException)

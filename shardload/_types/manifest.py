@@ -81,7 +81,7 @@ class Manifest:
     buffers_reads: bool
     ends_at: int  # in the first file
     retries: int
-    seconds: float
+    latency_s: float
 
     @property
     def nbytes(self) -> int:
