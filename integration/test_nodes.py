@@ -1,4 +1,4 @@
-"""A Ray cluster of several nodes, each with its own raylet."""
+"""A Ray cluster of several nodes, each with its own raylet. Its GPUs exist only on paper."""
 
 import os
 
@@ -21,7 +21,7 @@ def nodes():
     with loopback_only():
         cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
         for _ in range(2):
-            cluster.add_node(num_cpus=1, object_store_memory=100 << 20)
+            cluster.add_node(num_cpus=1, num_gpus=2, object_store_memory=100 << 20)
     ray.init(address=cluster.address)
     yield cluster
     ray.shutdown()
@@ -47,6 +47,7 @@ def test_workers_spread_over_nodes_and_outlive_the_loss_of_one(nodes, bucket):
     where = bucket.at("x.pt", "http")
     with shardload.load_distributed(**where, world=2) as loaded:
         assert len(set(node_ids(loaded))) == 2
+        assert loaded.map(lambda _: len(ray.get_gpu_ids())) == [1, 1]
         assert_same(loaded.gather(), STATE)
     assert_nothing_left()
 
@@ -55,7 +56,7 @@ def test_workers_spread_over_nodes_and_outlive_the_loss_of_one(nodes, bucket):
 
     bucket.latency_s, config = 0.05, shardload.Config(**SLOWLY)
     with shardload.load_distributed(
-        **where, world=2, progress=lose_a_node(), config=config
+        **where, world=2, device="cpu", progress=lose_a_node(), config=config
     ) as loaded:
         assert len(set(node_ids(loaded))) == 1
         assert_same(loaded.gather(), STATE)

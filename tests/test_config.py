@@ -49,6 +49,7 @@ def test_a_file_as_editors_save_it(data, tmp_path):
         ("concurency: 8", "line 1: unknown setting 'concurency'; did you mean 'concurrency'"),
         ("retries: 1\nretries: 2", "set twice"),
         ("retries:1", "a space after"),
+        ("retries:\N{NO-BREAK SPACE}1", "no-break space"),
         ("chunk_bytes: lots", "not a size"),
         ("concurrency: 0", "above 0"),
         ("retries: 1.5", "whole number"),

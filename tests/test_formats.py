@@ -95,6 +95,13 @@ def test_a_folder_that_is_not_one_checkpoint(names, cause, tmp_path):
         shardload.load(tmp_path)
 
 
+def test_an_index_with_a_comment(tmp_path):
+    index = samples.write_shards(tmp_path, weights(), "safetensors")
+    index.write_text("// exported\n" + index.read_text())
+    with pytest.raises(shardload.UnsupportedFormatError, match="comment"):
+        shardload.load(tmp_path)
+
+
 def test_a_distributed_checkpoint_keeps_its_nesting(tmp_path):
     state = {"model": weights(), "step": 7, "groups": [{"lr": 0.1, "betas": (0.9, 0.99)}]}
     assert_same(shardload.load(samples.write("dcp", tmp_path, state)), state)

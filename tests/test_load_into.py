@@ -292,3 +292,29 @@ def test_several_optimizers_need_a_key_and_unused_state_is_not_read():
         into(model, saved, optimizer=two_groups(model))
     full = into(model, saved, optimizer=two_groups(model), optimizer_key="optimizer_states.1")
     assert into(model, saved).report.bytes_read < full.report.bytes_read / 2
+
+
+def test_a_recurrent_model_on_meta():
+    source, model, batch = nn.LSTM(3, 3), nn.LSTM(3, 3, device="meta"), torch.randn(2, 3)
+    into(model, source.state_dict())
+    assert torch.equal(model(batch)[0], source(batch)[0])
+
+
+def test_a_model_made_in_inference_mode():
+    source = nn.Linear(3, 3).half()
+    with torch.inference_mode():
+        model = nn.Linear(3, 3)
+    into(model, source.state_dict())
+    assert torch.equal(model.weight, source.weight.float())
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (torch.ones(2), "not a state dict"),
+        (nn.Linear(2, 2, device="meta").state_dict(), "saved from 'meta'"),
+    ],
+)
+def test_a_file_with_no_weights_for_a_model(saved, message):
+    with pytest.raises(shardload.MismatchError, match=message):
+        into(nn.Linear(2, 2), saved)

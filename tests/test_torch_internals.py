@@ -27,6 +27,12 @@ def test_rebuilding():
         assert torch._utils._get_restore_location("cpu") == "meta"
 
 
+def test_swapping():
+    blank = torch.ones(2, device="meta")
+    torch_internals.swap_contents(blank, torch.ones(2))
+    assert blank.tolist() == [1, 1]
+
+
 def test_placements():
     assert torch_internals.strided_shard_factor(_StridedShard(0, split_factor=2)) == 2
     assert torch_internals.strided_shard_factor(Shard(0)) is None

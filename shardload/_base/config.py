@@ -69,10 +69,14 @@ class Config:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Config":
         """Read a YAML file of settings. Settings that it leaves out keep their defaults."""
+        text = Path(path).read_bytes()
         try:
-            return cls(**_settings(Path(path).read_bytes()))
+            return cls(**_settings(text))
         except (yaml.YAMLError, ValueError) as error:
-            raise ValueError(f"{path}: {printable(' '.join(str(error).split()))}") from None
+            cause = printable(" ".join(str(error).split()))
+            if "\N{NO-BREAK SPACE}".encode() in text:  # invisible, and common in pasted text
+                cause = f"it has a no-break space; type a plain one ({cause})"
+            raise ValueError(f"{path}: {cause}") from None
 
 
 def _checked(name: str, value: Any) -> Any:

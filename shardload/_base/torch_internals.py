@@ -67,6 +67,11 @@ def nested_layout(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, tor
     return sizes, strides, tensor._nested_tensor_storage_offsets()
 
 
+def swap_contents(left: torch.Tensor, right: torch.Tensor) -> None:
+    """Unlike `swap_tensors`, takes a tensor that is weakly referred to, as an RNN's weights are."""
+    torch._C._swap_tensor_impl(left, right)
+
+
 def child_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Unlike `named_children`, lists a module once for each name that it has."""
     return {name: child for name, child in module._modules.items() if child is not None}

@@ -63,7 +63,7 @@ class Pass:
                 return
             if isinstance(item, Batch):
                 began = time.perf_counter()
-                with torch.no_grad():
+                with torch.inference_mode():
                     self._placer.place(item)
                 self._place_s += time.perf_counter() - began
             else:

@@ -17,6 +17,11 @@ _KINDS = (
         "a tar archive",
         f"{_UNPACK} If torch 0.1 wrote it, open it with torch.load and save it again.",
     ),
+    (
+        rb'(?s)[`/#].*"weight_map"',
+        "an index with a comment or a code fence before its JSON",
+        "Remove everything before the first '{' and after the last '}'.",
+    ),
     (rb"GGUF", "a GGUF file", "Open it with the gguf package."),
     (rb"\x93NUMPY", "a NumPy array", "Open it with numpy.load."),
     (rb"\x89HDF", "an HDF5 file", "Open it with h5py or Keras."),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardload._base import torch_internals
 from shardload._execution.builder import Builder
 from shardload._execution.intake import Intake
 from shardload._execution.memory import CPU
@@ -82,10 +83,13 @@ def adopt(destination: Any, local: torch.Tensor, layout: Layout) -> None:
     real = layout.wrap(local)
     if isinstance(destination, torch.nn.Parameter):
         real = torch.nn.Parameter(real, destination.requires_grad)
-    kind = type(destination)
+    else:
+        real.requires_grad_(destination.requires_grad)
+    if not is_dtensor(destination):
+        torch_internals.swap_contents(destination, real)
+        return
     real.__dict__.update(destination.__dict__)
     torch.utils.swap_tensors(destination, real)
-    destination.__class__ = kind
 
 
 @torch.no_grad()

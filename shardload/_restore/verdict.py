@@ -16,6 +16,11 @@ _UNTOUCHED = "The model is unchanged."
 
 
 def nothing_matched(uri: str, own: Sequence[str], saved: Sequence[str]) -> MismatchError:
+    if list(saved) == [""]:
+        return MismatchError(
+            f"{uri} holds one object, such as a tensor or a pickled module, not a state dict. "
+            "Open it with shardload.load."
+        )
     hint = f"The model has {quoted(own[0])}" if own else "The model has no tensors"
     closest = listed(nearest(own[0] if own else "", saved)) or "none"
     return MismatchError(
@@ -67,6 +72,11 @@ def one_copy_each(uri: str, copies: Sequence[Copy], records: Sequence[Record]) -
     """A tied parameter is named twice. If the saved values provably differ, one would be lost."""
     last: dict[int, Copy] = {}
     for copy in copies:
+        if isinstance(copy.source, torch.Tensor) and copy.source.is_meta:
+            raise MismatchError(
+                f"{uri}: {quoted(copy.name)} was saved from 'meta', so it has no values. "
+                "Leave it out with exclude= and strict=False."
+            )
         other = last.get(id(copy.destination))
         if other and _differ(other.source, copy.source, records):
             raise MismatchError(

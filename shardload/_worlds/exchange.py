@@ -49,7 +49,7 @@ class Exchange:
             reading = flying.pop(0)
             self._wait_for(reading.futures)
             began = time.perf_counter()
-            with torch.no_grad():
+            with torch.inference_mode():
                 self._trade(step, reading.held)
             work.exchange_s += time.perf_counter() - began
             if step + _ROUNDS_IN_FLIGHT < len(rounds):
