@@ -1,0 +1,142 @@
+"""Each contender does its imports and makes its client, then returns the call to be timed."""
+
+import os
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import torch
+
+MIB = 1 << 20
+
+
+class Source(NamedTuple):
+    uri: str
+    options: dict
+    size: int
+
+    def filesystem(self):
+        import fsspec
+
+        fs, path = fsspec.url_to_fs(self.uri, **self.options)
+        fs.info(path)
+        return fs, path
+
+    def export_credentials(self):
+        os.environ.update(
+            AWS_ACCESS_KEY_ID=self.options["key"],
+            AWS_SECRET_ACCESS_KEY=self.options["secret"],
+            AWS_REGION="us-east-1",
+            AWS_ENDPOINT_URL=self.options["endpoint_url"],
+        )
+        if bundle := self.options["client_kwargs"].get("verify"):
+            os.environ.update(AWS_CA_BUNDLE=bundle, SSL_CERT_FILE=bundle)
+
+
+def _touched(state):
+    """A mapped tensor is not in memory until its pages have been touched."""
+    for tensor in state.values():
+        tensor.view(-1).view(torch.uint8)[::4096].sum()
+    return state
+
+
+def _shardload_ready(source):
+    import shardload
+    from shardload._sources.location import Location
+
+    Location.of(source.uri, source.options).connect(shardload.Config()).close()
+    return shardload.load, shardload.verify
+
+
+def shardload_load(source, mmap=False, map_location=None):
+    load, _ = _shardload_ready(source)
+    finish = _touched if mmap else dict
+    return lambda: finish(load(source.uri, map_location, storage_options=source.options, mmap=mmap))
+
+
+def shardload_verify(source):
+    _, verify = _shardload_ready(source)
+    return lambda: (
+        source.size * (verify(source.uri, storage_options=source.options).checksum == "verified")
+    )
+
+
+def shardload_plan(source):
+    import shardload
+
+    manifest, plan = shardload.inspect(source.uri), shardload.plan
+    return lambda: source.size * (sum(plan(manifest, 1024).bytes_per_rank) == manifest.nbytes)
+
+
+def torch_load(source, mmap=False, **opening):
+    if not source.options:
+        return lambda: (_touched if mmap else dict)(torch.load(source.uri, mmap=mmap))
+    fs, path = source.filesystem()
+    return lambda: torch.load(fs.open(path, **opening))
+
+
+def safetensors_load(source, **loading):
+    import safetensors.torch
+
+    if source.options:
+        fs, path = source.filesystem()
+        return lambda: safetensors.torch.load(fs.cat_file(path))
+    if loading:
+        return lambda: safetensors.torch.load_file(source.uri, **loading)
+    return lambda: {k: v.clone() for k, v in safetensors.torch.load_file(source.uri).items()}
+
+
+def s3torchconnector_load(source, **settings):
+    from s3torchconnector import S3Checkpoint, S3ClientConfig
+
+    source.export_credentials()
+    config = S3ClientConfig(force_path_style=True, **settings)
+    checkpoint = S3Checkpoint("us-east-1", source.options["endpoint_url"], config)
+    checkpoint.reader(source.uri).seek(0, os.SEEK_END)  # starts the client
+    return lambda: torch.load(checkpoint.reader(source.uri))
+
+
+def runai_load(source, **settings):
+    os.environ.update({f"RUNAI_STREAMER_{name}": str(value) for name, value in settings.items()})
+    if source.options:
+        source.export_credentials()
+        os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
+        import runai_model_streamer_s3  # noqa: F401
+    from runai_model_streamer import SafetensorsStreamer
+
+    streamer = SafetensorsStreamer().__enter__()
+
+    def load():
+        streamer.stream_file(source.uri)
+        return dict(streamer.get_tensors())
+
+    return load
+
+
+def bare_sockets(source, connections):
+    """The limit: one request on each socket, and the bytes thrown away unchecked."""
+    if source.uri.startswith("s3://"):
+        options = {**source.options, "config_kwargs": {"signature_version": "s3v4"}}
+        fs, path = source._replace(options=options).filesystem()
+        url = urlsplit(fs.sign(path))
+    else:
+        fs, path = source.filesystem()
+        url = urlsplit(fs.url(path))
+    bundle = source.options.get("client_kwargs", {}).get("verify")
+    tls = bundle and ssl.create_default_context(cafile=bundle)
+
+    def read(index):
+        start, stop = (source.size * n // connections for n in (index, index + 1))
+        sock, buffer = socket.create_connection((url.hostname, url.port)), bytearray(MIB)
+        with tls.wrap_socket(sock, server_hostname=url.hostname) if tls else sock as sock:
+            head = f"Host: {url.netloc}\r\nRange: bytes={start}-{stop - 1}"
+            sock.sendall(f"GET {url.path}?{url.query} HTTP/1.1\r\n{head}\r\n\r\n".encode())
+            left = stop - start - len(sock.recv(4096).partition(b"\r\n\r\n")[2])
+            flags = 0 if tls else socket.MSG_WAITALL
+            while left and (count := sock.recv_into(buffer, min(left, MIB), flags)):
+                left -= count
+        return stop - start - left
+
+    return lambda: sum(ThreadPoolExecutor(connections).map(read, range(connections)))
