@@ -206,12 +206,18 @@ class Reply(Body):
             count = min(len(buffer), len(self._early))
             buffer[:count], self._early = self._early[:count], self._early[count:]
             buffer = self._advance(buffer, count)
-        receive, in_time = self._sock.recv_into, True
+        sock, in_time = self._sock, True
+        # TLS yields one record a call, so SSLSocket's two Python wrappers cost a tenth of a load.
+        decrypt = sock._sslobj.read if isinstance(sock, ssl.SSLSocket) else None  # type: ignore[attr-defined]
         while size := len(buffer):
             done = 0
             try:
-                while done < size and (count := receive(buffer[done:])):
-                    done += count
+                if decrypt:
+                    while done < size and (count := decrypt(size - done, buffer[done:])):
+                        done += count
+                else:
+                    while done < size and (count := sock.recv_into(buffer[done:])):
+                        done += count
             except (BlockingIOError, ssl.SSLWantReadError):
                 if done:
                     buffer = self._advance(buffer, done)
