@@ -1,5 +1,6 @@
 """Times one call, in a process of its own."""
 
+import contextlib
 import mmap
 import multiprocessing
 import re
@@ -17,11 +18,15 @@ def _memory(field):
 
 
 def warm_memory(nbytes):
-    """A virtual machine is slow to touch pages that have been idle, of either size."""
-    for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_HUGEPAGE):
-        with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANON) as pages:
+    """A virtual machine is slow to touch pages, of either size, that it gave back to its host."""
+    with contextlib.ExitStack() as held:
+        ordinary = min(nbytes, 1 << 30)  # more would push a large file out of the page cache
+        for advice, size in ((mmap.MADV_NOHUGEPAGE, ordinary), (mmap.MADV_HUGEPAGE, nbytes)):
+            pages = held.enter_context(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANON))
             pages.madvise(advice)
             torch.frombuffer(pages, dtype=torch.uint8)[::4096].fill_(1)
+        # Linux gives free pages back in sweeps 2 s apart. Let a pending one pass first.
+        time.sleep(2.1)
 
 
 def measure(call):
@@ -35,7 +40,7 @@ def measure(call):
 
 def _trial(contender, source, settings, expected):
     call = contender(source, **settings)
-    warm_memory(int(source.size * 1.1))
+    warm_memory(source.size + (128 << 20))
     result, figures = measure(call)
     # A contender that keeps no tensors returns the number of bytes that it covered.
     if not (result == source.size if isinstance(result, int) else digest(result) == expected):
