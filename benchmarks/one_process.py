@@ -82,6 +82,8 @@ SUITES = {
 
 def run(stage, suite, repeats):
     store, entries = SUITES[suite]
+    if suite.endswith("disk"):  # these trials are short, so one hiccup of the machine doubles them
+        repeats *= 3
 
     def once(entry, settings):
         source = stage.source(store, entry.file)

@@ -110,7 +110,9 @@ def publish(results):
     ]
     for suite, title in TITLES.items():
         if suite in results:
-            parts += [f"## {title}", _table([_row(*pair) for pair in results[suite].items()])]
+            count = len(next(iter(results[suite].values())))
+            rows = [_row(*pair) for pair in results[suite].items()]
+            parts += [f"## {title}", f"Medians of {count} trials.", _table(rows)]
     if "model" in results:
         parts += ["## 1 TB on many ranks: a model, not a measurement", _table(results["model"])]
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
