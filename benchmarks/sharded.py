@@ -50,8 +50,9 @@ def _broadcast(model, source):
 
 
 def _dcp(model, source):
-    # With its default read-ahead, s3fs fetches the folder five times over.
-    reader = FsspecReader("s3://bucket/dcp", default_cache_type="none", **source.options)
+    # The fastest of s3fs's caches. With the default one, it fetches the folder five times over.
+    cache = {"default_cache_type": "background", "default_block_size": 16 * contenders.MIB}
+    reader = FsspecReader("s3://bucket/dcp", **cache, **source.options)
     return lambda: dcp.load(model.state_dict(), storage_reader=reader)
 
 
