@@ -250,9 +250,17 @@ def test_a_lost_actor_of_the_callers(slow, actors, cluster):
     assert in_actors(actors[:1], readers) == [[]]
 
 
-def test_ctrl_c_and_errors_leave_nothing_behind(slow):
+@pytest.fixture
+def ctrl_c():
+    """A process that a shell starts in the background inherits an ignored SIGINT."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_and_errors_leave_nothing_behind(slow, ctrl_c):
     where, settings = slow
-    interrupt = once_under_way(lambda: signal.raise_signal(signal.SIGINT))
+    interrupt = once_under_way(ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         shardload.load_distributed(**where, world=2, progress=interrupt, config=Config(**settings))
     assert_nothing_left()
