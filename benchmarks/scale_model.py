@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.checkpoints import transformer_shapes
 from shardload import Config
+from shardload._base.pausing import gc_paused
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
 from shardload._formats.naming import name_tensors
 from shardload._planning.schedule import Schedule
@@ -55,18 +56,21 @@ def _connection_seconds(part):
     return max(free_at)
 
 
+@gc_paused()  # as in a load
+def _plan(manifest, split, size, config):
+    demands = [s.demand for s in shares_of(select(manifest, Selection(), config), split, size)]
+    seats = [Seat(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]
+    schedule = Schedule(manifest, demands, (), seats, config, exchanges=False)
+    return schedule.parts(schedule.chunks)
+
+
 def rows():
     config = Config()
     manifest = _manifest(config)
     for split in ("records", "rows"):
         for size in (8, 64, 256, 1024):
             began = time.perf_counter()
-            demands = [
-                s.demand for s in shares_of(select(manifest, Selection(), config), split, size)
-            ]
-            seats = [Seat(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]
-            schedule = Schedule(manifest, demands, (), seats, config, exchanges=False)
-            parts = schedule.parts(schedule.chunks)
+            parts = _plan(manifest, split, size, config)
             planning_s = time.perf_counter() - began
             loads = [sum(read.stop - read.start for read in part.reads) for part in parts]
             requests = sum(len(part.reads) for part in parts)

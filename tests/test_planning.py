@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shardload
 from shardload._planning.schedule import Schedule
 from shardload._planning.selection import Selection, select
-from shardload._planning.splits import shares_of
+from shardload._planning.splits import share_of, shares_of
 from shardload._types.geometry import Region
 from shardload._types.work import Seat, file_span
 from tests.support.cases import save
@@ -61,6 +61,15 @@ def test_chunks_tile_each_wanted_record_once(seed, split, world_size, chunk_byte
             assert [request.start, *edges, request.stop] == sorted(
                 [request.start, *edges, request.stop]
             )
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 500), split=st.sampled_from(SPLITS), world_size=st.integers(1, 5))
+def test_a_rank_alone_finds_the_share_that_a_driver_would_give_it(seed, split, world_size):
+    manifest = shardload.inspect(io.BytesIO(random_checkpoint(seed)[0]))
+    selected = select(manifest, Selection(), shardload.Config())
+    alone = [share_of(selected, split, world_size, rank) for rank in range(world_size)]
+    assert alone == shares_of(selected, split, world_size)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

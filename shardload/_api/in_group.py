@@ -13,7 +13,7 @@ from shardload._execution.devices import Device
 from shardload._execution.intake import Intake
 from shardload._execution.resolver import Resolver
 from shardload._planning.selection import Globs, Selected
-from shardload._planning.splits import Split, check_split, shares_of
+from shardload._planning.splits import Split, check_split, share_of
 from shardload._restore.restoration import Goal, Restored, restore
 from shardload._types.work import Share
 from shardload._worlds import collective
@@ -69,7 +69,7 @@ def load_shard(
 
     def prepare() -> tuple[Selected, Share, Intake, torch.device]:
         selected, place = job.select(manifest), this_device(manifest.uri, device)
-        share = shares_of(selected, split, team.size)[team.rank]
+        share = share_of(selected, split, team.size, team.rank)
         places = [place] * len(share.demand.targets)
         intake = Intake(manifest.uri, share.demand, places, job.cache_use(manifest))
         return selected, share, intake, place

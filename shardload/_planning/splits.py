@@ -39,6 +39,13 @@ def shares_of(selected: Selected, split: Split, world_size: int) -> list[Share]:
     return _SPLITS[split](selected, list(selected.tensors.values()), world_size)
 
 
+def share_of(selected: Selected, split: Split, world_size: int, rank: int) -> Share:
+    """One of `shares_of`. Every rank holds rows of every tensor, so the others' are not made."""
+    if split == "rows":
+        return _rows(selected, list(selected.tensors.values()), world_size, only=rank)[0]
+    return shares_of(selected, split, world_size)[rank]
+
+
 def _replicate(selected: Selected, tensors: list[TensorInfo], world_size: int) -> list[Share]:
     return [Blocks(selected, tensors, math.inf).mirror(tensors, Share())] * world_size
 
@@ -51,11 +58,14 @@ def _ordered(selected: Selected, tensors: list[TensorInfo], world_size: int) -> 
     return _whole_tensors(selected, tensors, world_size, _in_runs)
 
 
-def _rows(selected: Selected, tensors: list[TensorInfo], world_size: int) -> list[Share]:
+def _rows(
+    selected: Selected, tensors: list[TensorInfo], world_size: int, only: int | None = None
+) -> list[Share]:
     inside_others = {part for info in tensors if info.kind != "dense" for part in info.parts}
     cut = [t for t in tensors if t.kind == "dense" and t.parts[0] not in inside_others]
     whole = [t for t in tensors if t.kind != "dense" or t.parts[0] in inside_others]
-    shares = _whole_tensors(selected, whole, world_size, _balanced)
+    dealt = _whole_tensors(selected, whole, world_size, _balanced)
+    shares = dict(enumerate(dealt)) if only is None else {only: dealt[only]}
     blocks = Blocks(selected, (), math.inf)
     ties: dict[Hashable, list[Slot]] = {}
     for info in cut:
@@ -64,12 +74,12 @@ def _rows(selected: Selected, tensors: list[TensorInfo], world_size: int) -> lis
         if (slots := ties.get(_identity(part))) is None:
             slots = ties[_identity(part)] = [
                 box_slot(share, part, _rows_of(part, world_size, rank), dtype)
-                for rank, share in enumerate(shares)
+                for rank, share in shares.items()
             ]
-        for share, slot in zip(shares, slots, strict=True):
+        for share, slot in zip(shares.values(), slots, strict=True):
             share.tensors.append(info)
             share.slots[part] = slot
-    return shares
+    return list(shares.values())
 
 
 def _rows_of(dense: Dense, world_size: int, rank: int) -> Box:
@@ -173,4 +183,9 @@ def _in_runs(bundles: list[_Bundle], world_size: int) -> list[list[_Bundle]]:
     return hands + [[] for _ in range(world_size - len(hands))]
 
 
-_SPLITS = {"records": _records, "ordered": _ordered, "rows": _rows, "replicate": _replicate}
+_SPLITS: dict[str, Callable[[Selected, list[TensorInfo], int], list[Share]]] = {
+    "records": _records,
+    "ordered": _ordered,
+    "rows": _rows,
+    "replicate": _replicate,
+}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -26,7 +27,7 @@ class Box(NamedTuple):
         origin = tuple(map(max, self.origin, other.origin))
         ends = map(min, add(self.origin, self.shape), add(other.origin, other.shape))
         shape = subtract(tuple(ends), origin)
-        return Box(origin, shape) if all(n > 0 for n in shape) else None
+        return Box(origin, shape) if min(shape, default=1) > 0 else None
 
 
 class Region(NamedTuple):
@@ -50,7 +51,7 @@ class Region(NamedTuple):
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.stride, dense, strict=True))
 
     def part(self, box: Box) -> "Region":
-        shift = sum(at * step for at, step in zip(box.origin, self.stride, strict=True))
+        shift = sum(map(operator.mul, box.origin, self.stride))
         return Region(self.offset + shift, box.shape, self.stride)
 
     def boxes_within(self, low: int, high: int) -> Iterator[Box]:
@@ -91,11 +92,11 @@ def _narrow(box: Box, dim: int, start: int, size: int) -> Box:
 
 
 def add(left: Shape, right: Shape) -> Shape:
-    return tuple(a + b for a, b in zip(left, right, strict=True))
+    return tuple(map(operator.add, left, right))
 
 
 def subtract(left: Shape, right: Shape) -> Shape:
-    return tuple(a - b for a, b in zip(left, right, strict=True))
+    return tuple(map(operator.sub, left, right))
 
 
 @functools.lru_cache(maxsize=4096)  # a model has few shapes, and many tensors
