@@ -13,7 +13,7 @@ import shardload
 from shardload._planning.schedule import Schedule
 from shardload._planning.selection import Selection, select
 from shardload._planning.splits import share_of, shares_of
-from shardload._types.geometry import Region
+from shardload._types.geometry import Box, Region, add, subtract
 from shardload._types.work import Seat, file_span
 from tests.support.cases import save
 from tests.support.trees import random_checkpoint
@@ -85,6 +85,19 @@ def test_boxes_hold_exactly_the_elements_in_a_range(dims, low, size):
     for box in Region(3, shape, stride).boxes_within(low, low + size):
         covered[box.slices] += 1
     assert torch.equal(covered, ((positions >= low) & (positions < low + size)).long())
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        lambda: add((1, 2), (1,)),
+        lambda: subtract((1, 2), (1,)),
+        lambda: Region(0, (2, 2), (2, 1)).part(Box((1,), (1,))),
+    ],
+)
+def test_geometry_refuses_to_mix_numbers_of_dimensions(mixed):
+    with pytest.raises(ValueError, match="zip"):
+        mixed()
 
 
 @pytest.mark.parametrize("world", [2, 3, 8])

@@ -5,7 +5,7 @@ import math
 import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 Shape = tuple[int, ...]
@@ -51,7 +51,7 @@ class Region(NamedTuple):
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.stride, dense, strict=True))
 
     def part(self, box: Box) -> "Region":
-        shift = sum(map(operator.mul, box.origin, self.stride))
+        shift = sum(starmap(operator.mul, zip(box.origin, self.stride, strict=True)))
         return Region(self.offset + shift, box.shape, self.stride)
 
     def boxes_within(self, low: int, high: int) -> Iterator[Box]:
@@ -92,11 +92,11 @@ def _narrow(box: Box, dim: int, start: int, size: int) -> Box:
 
 
 def add(left: Shape, right: Shape) -> Shape:
-    return tuple(map(operator.add, left, right))
+    return tuple(starmap(operator.add, zip(left, right, strict=True)))
 
 
 def subtract(left: Shape, right: Shape) -> Shape:
-    return tuple(map(operator.sub, left, right))
+    return tuple(starmap(operator.sub, zip(left, right, strict=True)))
 
 
 @functools.lru_cache(maxsize=4096)  # a model has few shapes, and many tensors
