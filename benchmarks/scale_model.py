@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.checkpoints import transformer_shapes
 from shardload import Config
-from shardload._base.pausing import gc_paused
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
 from shardload._formats.naming import name_tensors
 from shardload._planning.schedule import Schedule
@@ -56,7 +55,6 @@ def _connection_seconds(part):
     return max(free_at)
 
 
-@gc_paused()  # as in a load
 def _plan(manifest, split, size, config):
     demands = [s.demand for s in shares_of(select(manifest, Selection(), config), split, size)]
     seats = [Seat(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]

@@ -8,7 +8,6 @@ from rich.table import Table
 
 from shardload._base.config import Config
 from shardload._base.errors import LimitError
-from shardload._base.pausing import gc_paused
 from shardload._base.text import format_size
 from shardload._planning.plan import make_plan, smallest_world
 from shardload._planning.selection import Selected
@@ -16,7 +15,6 @@ from shardload._planning.selection import Selected
 _MOST_RANKS = 4096
 
 
-@gc_paused()
 def describe(
     selected: Selected, split: Any, world: int | None, memory: int | None, config: Config
 ) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from shardload._base.config import MIB, Config
+from shardload._base.pausing import gc_paused
 from shardload._planning import owners, tuning
 from shardload._planning.owners import Span
 from shardload._types.geometry import SpanIndex
@@ -22,6 +23,7 @@ class _Wanted(NamedTuple):
 class Schedule:
     """The same inputs always give the same chunks and parts."""
 
+    @gc_paused()
     def __init__(
         self,
         manifest: Manifest,
@@ -95,6 +97,7 @@ class Schedule:
                 for other in twins:
                     chunks.append(Chunk(len(chunks), index, low, high, other, own))
 
+    @gc_paused()
     def parts(self, chunks: Iterable[Chunk], attempt: int = 0) -> list[Part]:
         """Each rank's part in reading `chunks`, which must be in the order of their ids."""
         private: list[list[Chunk]] = [[] for _ in self._concurrency]

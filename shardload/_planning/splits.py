@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardload._base.config import MIB
+from shardload._base.pausing import gc_paused
 from shardload._planning.blocks import Blocks, box_slot
 from shardload._planning.selection import Selected
 from shardload._types.geometry import Box, chunk_range
@@ -35,10 +36,12 @@ def check_split(split: str) -> None:
         raise ValueError(f"split must be one of {', '.join(map(repr, _SPLITS))}, not {split!r}")
 
 
+@gc_paused()
 def shares_of(selected: Selected, split: Split, world_size: int) -> list[Share]:
     return _SPLITS[split](selected, list(selected.tensors.values()), world_size)
 
 
+@gc_paused()
 def share_of(selected: Selected, split: Split, world_size: int, rank: int) -> Share:
     """One of `shares_of`. Every rank holds rows of every tensor, so the others' are not made."""
     if split == "rows":
