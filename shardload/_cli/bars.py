@@ -8,6 +8,7 @@ from rich.table import Table
 
 from shardload._base.config import Config
 from shardload._base.errors import LimitError
+from shardload._base.pausing import gc_paused
 from shardload._base.text import format_size
 from shardload._planning.plan import make_plan, smallest_world
 from shardload._planning.selection import Selected
@@ -15,6 +16,7 @@ from shardload._planning.selection import Selected
 _MOST_RANKS = 4096
 
 
+@gc_paused()  # across the search for a world, not only within each plan
 def describe(
     selected: Selected, split: Any, world: int | None, memory: int | None, config: Config
 ) -> dict[str, Any]:

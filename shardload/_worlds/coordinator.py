@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 
+from shardload._base.pausing import gc_paused
 from shardload._planning.schedule import Schedule
 from shardload._sources.store import changed
 from shardload._types.manifest import Manifest
@@ -18,6 +19,7 @@ log = logging.getLogger("shardload")
 class Coordinator:
     """Run `parts`, `accept` each outcome, and repeat while `plan_repairs` finds more to do."""
 
+    @gc_paused()  # across the schedule and the ledger, not only within each step
     def __init__(
         self,
         job: Job,
