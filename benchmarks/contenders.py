@@ -44,7 +44,7 @@ def _touched(state):
 
 def _shardload_ready(source):
     import shardload
-    from shardload._sources.location import Location
+    from shardload._storage.location import Location
 
     Location.of(source.uri, source.options).connect(shardload.Config()).close()
     return shardload.load, shardload.verify

@@ -7,14 +7,14 @@ import ray
 import shardload
 from benchmarks import checkpoints, contenders
 from benchmarks.measuring import warm_memory
-from shardload._worlds.ray_start import start_local_ray
+from shardload._ray.start import start_local_ray
 
 
 @ray.remote(num_cpus=0.25)
 class _Actor:
     def get_ready(self, source):
         contenders.shardload_load(source)
-        import shardload._worlds.ray_worker  # noqa: F401
+        import shardload._ray.worker  # noqa: F401
 
         self._load = contenders.torch_load(source)
         warm_memory(source.size)

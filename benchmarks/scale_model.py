@@ -16,7 +16,7 @@ from shardload._planning.splits import shares_of
 from shardload._types.geometry import contiguous_stride
 from shardload._types.manifest import File, Manifest, Record
 from shardload._types.tree import View
-from shardload._types.work import Seat
+from shardload._types.work import NodeInfo
 
 RANKS_PER_NODE, CORES_PER_NODE = 8, 96
 NODE_BYTES_PER_S = 100e9 / 8
@@ -57,8 +57,8 @@ def _connection_seconds(part):
 
 def _plan(manifest, split, size, config):
     demands = [s.demand for s in shares_of(select(manifest, Selection(), config), split, size)]
-    seats = [Seat(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]
-    schedule = Schedule(manifest, demands, (), seats, config, exchanges=False)
+    nodes = [NodeInfo(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]
+    schedule = Schedule(manifest, demands, (), nodes, config, exchanges=False)
     return schedule.parts(schedule.chunks)
 
 

@@ -20,7 +20,7 @@ import torch  # noqa: E402
 
 import shardload  # noqa: E402
 from integration.support import workers  # noqa: E402
-from shardload._worlds.ray_start import start_local_ray  # noqa: E402
+from shardload._ray.start import start_local_ray  # noqa: E402
 from tests.support.bucket import Bucket  # noqa: E402
 from tests.support.compare import assert_same  # noqa: E402
 

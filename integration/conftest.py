@@ -11,7 +11,7 @@ from tests.support import minio as minio_server
 def cluster():
     import ray
 
-    from shardload._worlds.ray_start import start_local_ray
+    from shardload._ray.start import start_local_ray
 
     start_local_ray(num_cpus=8)
     yield ray

@@ -9,7 +9,7 @@ from ray.cluster_utils import Cluster
 
 import shardload
 from integration.support.workers import assert_nothing_left, once_under_way
-from shardload._worlds.ray_start import loopback_only
+from shardload._ray.start import loopback_only
 from tests.support.compare import assert_same
 
 STATE = {f"t{n}": torch.full((500_000,), n) for n in range(4)}

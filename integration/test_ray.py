@@ -111,9 +111,9 @@ def test_shards_live_in_the_callers_actors(actors, bucket):
         loaded.gather()
 
     def left(actor):
-        from shardload._worlds import ray_worker
+        from shardload._ray import worker
 
-        return len(actor.kept), len(ray_worker._loads)
+        return len(actor.kept), len(worker._loads)
 
     assert in_actors(actors, left) == [(2, 0)] * 3
 
@@ -154,7 +154,7 @@ def test_a_cache_lives_in_each_actor(actors, bucket):
 )
 def test_a_dropped_or_repeated_chunk(fault, message, actors, bucket):
     def sabotage(_):
-        from shardload._execution.passes import Pass
+        from shardload._engine.passes import Pass
 
         submit = Pass.submit
 

@@ -6,12 +6,12 @@ import pytest
 from ray._private import services
 from ray.train.v2._internal.execution import callback
 
-from shardload._worlds import ray_internals
+from shardload._ray import internals
 
 
 def test_the_names_exist(cluster):
-    assert ray_internals.train_worker_callback() is callback.WorkerCallback
-    assert isinstance(ray_internals.started_cluster_address(), str | None)
+    assert internals.train_worker_callback() is callback.WorkerCallback
+    assert isinstance(internals.started_cluster_address(), str | None)
     assert cluster.get_runtime_context().worker.mode != cluster.WORKER_MODE
 
 
@@ -23,4 +23,4 @@ def test_our_ray_stays_on_loopback_and_workers_keep_their_home(cluster):
 def test_an_unsupported_ray_is_named(monkeypatch):
     monkeypatch.delattr(callback, "WorkerCallback")
     with pytest.raises(ImportError, match=r"does not support Ray \d.*WorkerCallback"):
-        ray_internals.train_worker_callback()
+        internals.train_worker_callback()

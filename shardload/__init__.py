@@ -17,18 +17,20 @@ from shardload._base.errors import (
 )
 
 if TYPE_CHECKING:
-    from shardload._api.examining import inspect, plan, verify
-    from shardload._api.in_group import load_into, load_shard
-    from shardload._api.local import load
-    from shardload._api.on_ray import load_distributed
+    from shardload._api.inspect import inspect, plan
+    from shardload._api.load import load
+    from shardload._api.load_distributed import load_distributed
+    from shardload._api.load_into import load_into
+    from shardload._api.load_shard import load_shard
+    from shardload._api.verify import verify
     from shardload._base.config import Config
-    from shardload._execution.cache import TensorCache
+    from shardload._engine.cache import TensorCache
+    from shardload._engine.report import Report
+    from shardload._engine.shard import Shard
+    from shardload._model.restoration import Restored
     from shardload._planning.plan import Plan
-    from shardload._restore.restoration import Restored
+    from shardload._ray.checkpoint import DistributedCheckpoint
     from shardload._types.manifest import Manifest
-    from shardload._validation.report import Report
-    from shardload._worlds.distributed_checkpoint import DistributedCheckpoint
-    from shardload._worlds.shard import Shard
 
 __all__ = [
     "Config",
@@ -60,20 +62,20 @@ __all__ = [
 # Imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
     "Config": "_base.config",
-    "DistributedCheckpoint": "_worlds.distributed_checkpoint",
+    "DistributedCheckpoint": "_ray.checkpoint",
     "Manifest": "_types.manifest",
     "Plan": "_planning.plan",
-    "Report": "_validation.report",
-    "Restored": "_restore.restoration",
-    "Shard": "_worlds.shard",
-    "TensorCache": "_execution.cache",
-    "inspect": "_api.examining",
-    "load": "_api.local",
-    "load_distributed": "_api.on_ray",
-    "load_into": "_api.in_group",
-    "load_shard": "_api.in_group",
-    "plan": "_api.examining",
-    "verify": "_api.examining",
+    "Report": "_engine.report",
+    "Restored": "_model.restoration",
+    "Shard": "_engine.shard",
+    "TensorCache": "_engine.cache",
+    "inspect": "_api.inspect",
+    "load": "_api.load",
+    "load_distributed": "_api.load_distributed",
+    "load_into": "_api.load_into",
+    "load_shard": "_api.load_shard",
+    "plan": "_api.inspect",
+    "verify": "_api.verify",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

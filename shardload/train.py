@@ -8,12 +8,13 @@ from typing import Any
 import ray.train
 import torch
 
-from shardload._api.in_group import load_into, load_shard
+from shardload._api.load_into import load_into
+from shardload._api.load_shard import load_shard
 from shardload._base.errors import WorldError
-from shardload._restore.restoration import Restored
-from shardload._sources.location import Location
-from shardload._worlds import ray_internals
-from shardload._worlds.shard import Shard
+from shardload._engine.shard import Shard
+from shardload._model.restoration import Restored
+from shardload._ray import internals
+from shardload._storage.location import Location
 
 __all__ = ["LoadCallback", "get_shard", "restore"]
 
@@ -26,7 +27,7 @@ _FOR_URI_ONLY = {
 _installed: "LoadCallback | None" = None
 
 
-class LoadCallback(ray_internals.train_worker_callback()):  # type: ignore[misc]
+class LoadCallback(internals.train_worker_callback()):  # type: ignore[misc]
     """For `RunConfig(callbacks=[...])`. Tells `restore` and `get_shard` what to load.
 
     `filename` picks the file in a reported checkpoint that holds several. `options` are keywords

@@ -124,6 +124,6 @@ def test_storage_options_are_typed_and_nested():
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    monkeypatch.delitem(sys.modules, "shardload._sources.gcs", raising=False)
+    monkeypatch.delitem(sys.modules, "shardload._storage.gcs", raising=False)
     done = run("inspect", "gs://bucket/x.pt")
     assert (done.exit_code, "'gcs' extra" in done.stderr) == (1, True)

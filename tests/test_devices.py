@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardload
-from shardload._execution.devices import own_device
+from shardload._distributed.devices import own_device
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardload
+from shardload._engine.ledger import Ledger
 from shardload._types.work import Chunk, Receipt
-from shardload._validation.ledger import Ledger
 from tests.support.cases import save
 
 VALUES = torch.arange(256, dtype=torch.uint8)

@@ -14,7 +14,7 @@ from shardload._planning.schedule import Schedule
 from shardload._planning.selection import Selection, select
 from shardload._planning.splits import share_of, shares_of
 from shardload._types.geometry import Box, Region, add, subtract
-from shardload._types.work import Seat, file_span
+from shardload._types.work import NodeInfo, file_span
 from tests.support.cases import save
 from tests.support.trees import random_checkpoint
 
@@ -39,12 +39,12 @@ def test_chunks_tile_each_wanted_record_once(seed, split, world_size, chunk_byte
     demands = [
         s.demand for s in shares_of(select(manifest, Selection(), config), split, world_size)
     ]
-    seats = [Seat("node", 4)] * world_size
-    schedule = Schedule(manifest, demands, (), seats, config, exchanges=exchanges)
+    nodes = [NodeInfo("node", 4)] * world_size
+    schedule = Schedule(manifest, demands, (), nodes, config, exchanges=exchanges)
     parts = schedule.parts(schedule.chunks)
     read = [chunk for part in parts for request in part.all_reads for chunk in request.chunks]
     assert sorted(read) == schedule.chunks
-    for index in {want.record for demand in demands for want in demand.wants}:
+    for index in {want.record for demand in demands for want in demand.items}:
         spans = [
             (c.start, c.stop) for c in schedule.chunks if c.record == index and c.twin_of is None
         ]

@@ -8,14 +8,14 @@ import torch
 
 import shardload
 from shardload._api.options import make_job
-from shardload._execution.builder import Builder
-from shardload._execution.intake import Intake
-from shardload._execution.passes import Pass
-from shardload._execution.resolver import Resolver
+from shardload._engine.allocation import Allocation
+from shardload._engine.coordinator import Coordinator
+from shardload._engine.passes import Pass
 from shardload._planning.splits import shares_of
-from shardload._sources.source import Source
-from shardload._types.work import Seat
-from shardload._worlds.coordinator import Coordinator
+from shardload._rebuild.builder import Builder
+from shardload._rebuild.resolver import Resolver
+from shardload._storage.source import Source
+from shardload._types.work import NodeInfo
 from tests.support.compare import assert_same, raw
 from tests.support.trees import random_checkpoint, tensors_in
 
@@ -41,20 +41,25 @@ def load_rank_by_rank(path, split, world_size, config):
     job = make_job(path, storage_options=None, byteorder=None, weights_only=True, config=config)
     selected = job.select(manifest := job.read_manifest())
     shares = shares_of(selected, split, world_size)
-    demands, seats = [share.demand for share in shares], [Seat("node", 2)] * world_size
-    coordinator = Coordinator(job, manifest, demands, (), seats, exchanges=False)
+    demands, nodes = [share.demand for share in shares], [NodeInfo("node", 2)] * world_size
+    coordinator = Coordinator(job, manifest, demands, (), nodes, exchanges=False)
     shards = []
     for rank, share in enumerate(shares):
-        intake = Intake("", share.demand, [torch.device("cpu")] * len(share.demand.targets), None)
+        allocation = Allocation(
+            "", share.demand, [torch.device("cpu")] * len(share.demand.targets), None
+        )
         work = Pass(
-            Source(job.location, config), intake.landing, coordinator.parts[rank], checksum=True
+            Source(job.location, config),
+            allocation.destinations,
+            coordinator.parts[rank],
+            checksum=True,
         )
         for read in work.part.reads:
             work.submit(read)
         work.pump(60)
         coordinator.accept(rank, work.finish("cpu"))
         work.close()
-        builder = Builder(Resolver("", True), share.slots, intake.targets, "cpu")
+        builder = Builder(Resolver("", True), share.slots, allocation.targets, "cpu")
         shards.append({info.name: builder.build(info.node) for info in share.tensors})
     assert not coordinator.plan_repairs()
     return shards, coordinator.report(())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardload
-from shardload._execution import landing, queues, ring
+from shardload._engine import destinations, queues, ring
 from tests.support.cases import save
 from tests.support.compare import assert_same
 from tests.support.trees import random_checkpoint
@@ -87,6 +87,6 @@ def test_host_memory_is_bounded_by_the_ring(options, staged, monkeypatch):
 
 def test_the_cpu_needs_no_copy(monkeypatch):
     monkeypatch.setattr(ring.Ring, "take", None)
-    monkeypatch.setattr(landing.Landing, "place", None)
+    monkeypatch.setattr(destinations.Destinations, "place", None)
     saved = [torch.randn(100_000), torch.randn(50_000)]
     assert_same(shardload.load(io.BytesIO(save(saved))), saved)

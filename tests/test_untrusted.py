@@ -138,7 +138,7 @@ def test_lengths_that_the_file_does_not_back():
 
 def test_too_little_memory_is_known_before_reading(bucket, monkeypatch):
     bucket.put("x.pt", torch.ones(1 << 20))
-    monkeypatch.setattr("shardload._execution.memory._free_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr("shardload._engine.memory.free_bytes", lambda device: 1 << 20)
     with pytest.raises(shardload.LimitError, match=r"need 4\.0 MiB on cpu, which has 1\.0 MiB"):
         shardload.load(**bucket.at("x.pt", "http"))
     assert bucket.take_counts()["bytes"] < 1 << 18

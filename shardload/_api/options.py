@@ -8,12 +8,12 @@ from typing import IO, Any, Literal
 import torch
 
 from shardload._base.config import Config
-from shardload._execution.cache import TensorCache
-from shardload._formats.draft import Reading
+from shardload._engine.cache import TensorCache
+from shardload._engine.job import Job
+from shardload._engine.progress import ProgressOption
+from shardload._formats.manifest_builder import ParseOptions
 from shardload._planning.selection import Globs, Selection
-from shardload._sources.location import Location
-from shardload._worlds.job import Job
-from shardload._worlds.progress import ProgressOption
+from shardload._storage.location import Location
 
 Uri = str | os.PathLike[str] | IO[bytes]
 StorageOptions = Mapping[str, Any] | None
@@ -47,7 +47,7 @@ def make_job(
     return Job(
         location.child(filename) if filename else location,
         # Only False opts in: None means the safe default, as it does in torch.
-        Reading(weights_only is None or bool(weights_only), encoding, byteorder, checksum),
+        ParseOptions(weights_only is None or bool(weights_only), encoding, byteorder, checksum),
         Selection.of(include, exclude, strip_prefix, add_prefix, dtype),
         config or Config(),
         cache,

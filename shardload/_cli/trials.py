@@ -8,10 +8,10 @@ from shardload._api.options import make_job
 from shardload._base.config import MIB, Config
 from shardload._base.errors import MismatchError
 from shardload._base.text import format_size
-from shardload._execution.intake import Intake
+from shardload._distributed.channel import Channel
+from shardload._engine import collective
+from shardload._engine.allocation import Allocation
 from shardload._planning.checking import demands_to_verify
-from shardload._worlds import collective
-from shardload._worlds.team import Team
 
 _SIZES = (4 * MIB, 16 * MIB, 64 * MIB)
 _DISK_THREADS, _CONNECTIONS = (2, 4, 8, 16), (8, 16, 32, 64, 128)
@@ -37,7 +37,9 @@ def run(uri: str, sample_bytes: int, options: dict[str, Any], config: Config) ->
             job, config=replace(config, chunk_bytes=chunk_bytes, concurrency=concurrency)
         )
         began = time.perf_counter()
-        collective.fill(Team(), tuned, manifest, Intake(manifest.uri, demand, [], None), (), "cpu")
+        collective.fill(
+            Channel(), tuned, manifest, Allocation(manifest.uri, demand, [], None), (), "cpu"
+        )
         return nbytes / (time.perf_counter() - began)
 
     rates: dict[tuple[int | None, int | None], float] = {}

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from shardload._api.on_ray import load_distributed
+from shardload._api.load_distributed import load_distributed
 from shardload._base.config import MIB, Config
 from shardload._base.errors import ShardloadError
 from shardload._base.text import format_size
 from shardload._demo.store import BYTES_PER_S, LATENCY_S, BucketStore
-from shardload._validation.report import Report
-from shardload._worlds.ray_start import start_local_ray
+from shardload._engine.report import Report
+from shardload._ray.start import start_local_ray
 
 _WIDTH = 1024
 

@@ -9,7 +9,7 @@ from torch.serialization import LoadEndianness, get_default_load_endianness
 
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import quoted
-from shardload._formats.draft import Draft
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._types.tree import View
 
 
@@ -34,7 +34,7 @@ def unit_width(dtype: torch.dtype) -> int:
     return dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
 
 
-def mark_swaps(draft: Draft, name: str, byteorder: str, views: Iterable[View]) -> None:
+def mark_swaps(builder: ManifestBuilder, name: str, byteorder: str, views: Iterable[View]) -> None:
     """Set the swap width of the records under `views`, by the views' dtypes.
 
     Torch goes by the storage's dtype, which is uint8 for uint16/32/64 and complex32.
@@ -47,8 +47,8 @@ def mark_swaps(draft: Draft, name: str, byteorder: str, views: Iterable[View]) -
         if 0 not in view.shape and widths.setdefault(view.record, width) != width:
             raise UnsupportedFormatError(
                 f"{name} is {byteorder}-endian, and its record "
-                f"{quoted(draft.records[view.record].name)} is shared by dtypes of different "
+                f"{quoted(builder.records[view.record].name)} is shared by dtypes of different "
                 "widths, so no one byteswap is right. Clone those tensors before saving."
             )
     for index, width in widths.items():
-        draft.records[index] = draft.records[index]._replace(swap_width=width)
+        builder.records[index] = builder.records[index]._replace(swap_width=width)

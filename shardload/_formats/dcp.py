@@ -9,13 +9,13 @@ from shardload._base.config import KIB
 from shardload._base.errors import UnsafeCheckpointError, UnsupportedFormatError, damaged
 from shardload._base.text import quoted
 from shardload._formats import shard_files, torch_zip
-from shardload._formats.draft import Draft
+from shardload._formats.cached_file import CachedFile, in_parallel
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.naming import plain_shape
 from shardload._formats.pickles.machine import Machine, Truncated
 from shardload._formats.pickles.tensors import is_shape, named_dtype, parsing
-from shardload._formats.window import Window, in_parallel
 from shardload._types.geometry import Box, Shape, add
-from shardload._types.tree import Call, Mosaic, Piece, View, dense_in
+from shardload._types.tree import Call, Piece, Tiled, View, dense_in
 
 _PACKAGE = "torch.distributed.checkpoint"
 _METADATA_CLASSES = (
@@ -44,31 +44,33 @@ class _Item(NamedTuple):
 class _Entry(NamedTuple):
     path: tuple[Any, ...]
     items: list[_Item]
-    whole: Mosaic | None
+    whole: Tiled | None
 
 
 def matches(head: bytes) -> bool:
     return head.startswith(b"\x80") and f"{_PACKAGE}.metadata".encode() in head[:128]
 
 
-def read(draft: Draft, metadata: Window) -> Any:
+def read(builder: ManifestBuilder, metadata: CachedFile) -> Any:
     name = metadata.name
-    entries = _parse(draft, metadata)
+    entries = _parse(builder, metadata)
     items = [item for entry in entries for item in entry.items]
-    draft.allow_tensors(name, len(items))
-    windows = shard_files.open_named(draft, metadata, (i.file for i in items), _ITEM_END_BYTES)
-    _prefetch_ends(draft, windows, items)
+    builder.allow_tensors(name, len(items))
+    cached_files = shard_files.open_named(
+        builder, metadata, (i.file for i in items), _ITEM_END_BYTES
+    )
+    _prefetch_ends(builder, cached_files, items)
     values = []
     for entry in entries:
-        parts = [_read_item(draft, windows[item.file], item) for item in entry.items]
+        parts = [_read_item(builder, cached_files[item.file], item) for item in entry.items]
         values.append(_assemble(name, entry, parts) if entry.whole else parts[0])
     with parsing(name, "it"):
         return _nest([entry.path for entry in entries], values)
 
 
-def _parse(draft: Draft, metadata: Window) -> list[_Entry]:
+def _parse(builder: ManifestBuilder, metadata: CachedFile) -> list[_Entry]:
     name, machine = metadata.name, Machine("utf-8")
-    draft.allow_bytes(name, "its pickle", metadata.size, "max_pickle_bytes")
+    builder.allow_bytes(name, "its pickle", metadata.size, "max_pickle_bytes")
     with parsing(name, "it"):
         try:
             root, _ = machine.run(metadata.read(0, metadata.size))
@@ -79,7 +81,7 @@ def _parse(draft: Draft, metadata: Window) -> list[_Entry]:
                 found.path in _ALLOWED
                 or found.module.partition(".")[0] in _ALLOWED_PACKAGES
                 or (found.module == "torch" and found.name.islower() and "." not in found.name)
-                or not draft.reading.weights_only
+                or not builder.reading.weights_only
             ):
                 raise UnsafeCheckpointError(
                     f"{name} refers to {quoted(found.path)}, which a Distributed Checkpoint has "
@@ -130,21 +132,23 @@ def _entries(name: str, metadata: dict[str, Any]) -> list[_Entry]:
         chunks = map(_fields, fields["chunks"])
         boxes = [Box(plain_shape(c["offsets"]), plain_shape(c["sizes"])) for c in chunks]
         items = [item(fqn, box) for box in boxes if 0 not in box.shape]
-        entries.append(_Entry(path, items, Mosaic(dtype, plain_shape(fields["size"]), ())))
+        entries.append(_Entry(path, items, Tiled(dtype, plain_shape(fields["size"]), ())))
     return entries
 
 
-def _prefetch_ends(draft: Draft, windows: dict[str, Window], items: list[_Item]) -> None:
-    spans: dict[Window, list[tuple[int, int]]] = defaultdict(list)
+def _prefetch_ends(
+    builder: ManifestBuilder, cached_files: dict[str, CachedFile], items: list[_Item]
+) -> None:
+    spans: dict[CachedFile, list[tuple[int, int]]] = defaultdict(list)
     for item in items:
-        spans[windows[item.file]].append((item.start, item.stop))
+        spans[cached_files[item.file]].append((item.start, item.stop))
 
-    def fetch(window: Window) -> None:
-        ordered = sorted(spans[window])
+    def fetch(cached: CachedFile) -> None:
+        ordered = sorted(spans[cached])
         if any(a[1] > b[0] for a, b in itertools.pairwise(ordered)):
-            raise damaged(window.name, "its items overlap")
+            raise damaged(cached.name, "its items overlap")
         # One item's directory and the next one's pickle are neighbours, and share a request.
-        window.prefetch(
+        cached.prefetch(
             span
             for start, stop in ordered
             for span in (
@@ -155,11 +159,11 @@ def _prefetch_ends(draft: Draft, windows: dict[str, Window], items: list[_Item])
 
     files = list(spans)
     for at in range(0, len(files), 4):  # each fetch is itself parallel
-        in_parallel(draft.source, fetch, files[at : at + 4])
+        in_parallel(builder.source, fetch, files[at : at + 4])
 
 
-def _read_item(draft: Draft, window: Window, item: _Item) -> Any:
-    return torch_zip.read_embedded(draft, window, item.start, item.stop, _ITEM_END_BYTES)
+def _read_item(builder: ManifestBuilder, cached: CachedFile, item: _Item) -> Any:
+    return torch_zip.read_embedded(builder, cached, item.start, item.stop, _ITEM_END_BYTES)
 
 
 def _assemble(name: str, entry: _Entry, parts: list[Any]) -> Any:
@@ -180,7 +184,7 @@ def _assemble(name: str, entry: _Entry, parts: list[Any]) -> Any:
         pieces.append(Piece(item.box, view))
     if not _tiles(whole.shape, [piece.box for piece in pieces]):
         raise damaged(name, f"the pieces of {label} leave a gap or overlap")
-    return parts[0] if len(parts) == 1 else Mosaic(whole.dtype, whole.shape, tuple(pieces))
+    return parts[0] if len(parts) == 1 else Tiled(whole.dtype, whole.shape, tuple(pieces))
 
 
 def _tiles(shape: Shape, boxes: list[Box]) -> bool:

@@ -2,8 +2,8 @@
 
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import listed
-from shardload._formats.draft import Draft
-from shardload._formats.window import Window
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 
 # In order of preference, as in transformers.
 _WELL_KNOWN = (
@@ -18,19 +18,19 @@ _WELL_KNOWN = (
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pdiparams", ".pdtensor")
 
 
-def open_checkpoint_in(draft: Draft, folder: str) -> Window | None:
+def open_checkpoint_in(builder: ManifestBuilder, folder: str) -> CachedFile | None:
     """None if there is no such folder."""
-    store = draft.source.store
+    store = builder.source.store
     try:
-        names = draft.source.names_in(folder)
+        names = builder.source.names_in(folder)
     except (FileNotFoundError, PermissionError):  # reading need not include the right to list
         return None
     if names is not None:
-        return draft.open(store.join(folder, _choose(store.name(folder), sorted(names))))
+        return builder.open(store.join(folder, _choose(store.name(folder), sorted(names))))
     if not store.split(folder)[1].endswith((*_SUFFIXES, ".json")):
         for name in _WELL_KNOWN:
             try:
-                return draft.open(store.join(folder, name))
+                return builder.open(store.join(folder, name))
             except (FileNotFoundError, PermissionError):
                 continue
     return None

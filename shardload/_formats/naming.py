@@ -11,7 +11,7 @@ from shardload._formats.pickles.tensors import is_shape, named_dtype, parsing
 from shardload._types import tree
 from shardload._types.geometry import Shape
 from shardload._types.manifest import Path, TensorInfo
-from shardload._types.tree import BRANCHES, Call, Mosaic, View
+from shardload._types.tree import BRANCHES, Call, Tiled, View
 
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _JAGGED = "torch.nested._internal.nested_tensor._rebuild_njt"
@@ -58,7 +58,7 @@ class _Walk:
     def survey(self, node: Any, depth: int) -> _Summary:
         kind = type(node)
         if kind not in BRANCHES:
-            return _TENSOR if kind is View or kind is Mosaic else _SCALAR
+            return _TENSOR if kind is View or kind is Tiled else _SCALAR
         if (summary := self._summaries.get(id(node))) is None:
             if depth > self._config.max_nesting:
                 raise self.too_deep()
@@ -70,7 +70,7 @@ class _Walk:
                     below = self.survey(child, depth + 1)
                     summary.holds_tensors |= below.holds_tensors
                     height, size = max(height, below.height), size + below.size
-                elif type(child) is View or type(child) is Mosaic:
+                elif type(child) is View or type(child) is Tiled:
                     summary.holds_tensors = True
                     size += 1
                 else:  # a call may copy a string each time that it is given it
@@ -146,7 +146,7 @@ def plain_shape(node: Any) -> Shape:
 
 
 def _describe(node: Any) -> tuple[str, Shape, torch.dtype | None]:
-    if type(node) is View or type(node) is Mosaic:
+    if type(node) is View or type(node) is Tiled:
         is_storage = type(node) is View and node.is_storage
         return "storage" if is_storage else "dense", node.shape, node.dtype
     path, args = (node.path, node.args) if type(node) is Call else ("", ())

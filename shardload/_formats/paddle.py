@@ -16,9 +16,9 @@ import torch
 from shardload._base.config import KIB
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._formats import byte_order, paddle_names, protobuf
-from shardload._formats.draft import Draft
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.tensors import is_shape
-from shardload._formats.window import Window
 from shardload._types.geometry import Shape, contiguous_stride
 from shardload._types.manifest import Record
 from shardload._types.tree import SUBCLASS, Call, Global, View
@@ -60,22 +60,22 @@ def matches(head: bytes) -> bool:
     return count > 0 or head[20:21] == b"\x08"
 
 
-def read(draft: Draft, window: Window) -> Any:
-    cursor = _Cursor(draft, window)
+def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
+    cursor = _Cursor(builder, cached)
     tensors: list[Any] = []
-    while cursor.at < window.size:
-        draft.allow_tensors(window.name, len(tensors) + 1)
+    while cursor.at < cached.size:
+        builder.allow_tensors(cached.name, len(tensors) + 1)
         tensors.append(cursor.tensor(str(len(tensors))))
-    byte_order.mark_swaps(draft, window.name, "little", cursor.views)
-    filename = draft.source.store.split(window.file.path)[1]
+    byte_order.mark_swaps(builder, cached.name, "little", cursor.views)
+    filename = builder.source.store.split(cached.file.path)[1]
     if len(tensors) == 1 and not filename.endswith(".pdiparams"):
         return tensors[0]
-    return dict(zip(paddle_names.read(draft, window, len(tensors)), tensors, strict=True))
+    return dict(zip(paddle_names.read(builder, cached, len(tensors)), tensors, strict=True))
 
 
 class _Cursor:
-    def __init__(self, draft: Draft, window: Window) -> None:
-        self._draft, self._window, self._name = draft, window, window.name
+    def __init__(self, builder: ManifestBuilder, cached: CachedFile) -> None:
+        self._builder, self._window, self._name = builder, cached, cached.name
         self._lod_bytes = self._fetched_to = self.at = 0
         self.views: list[View] = []
 
@@ -111,8 +111,8 @@ class _Cursor:
             raise damaged(self._name, f"it is truncated: tensor {label} ends at byte {self.at}")
         if is_2017:
             lod = self._lod()
-        view = View(len(self._draft.records), dtype, 0, shape, contiguous_stride(shape))
-        self._draft.records.append(Record(self._window.index, label, start, nbytes))
+        view = View(len(self._builder.records), dtype, 0, shape, contiguous_stride(shape))
+        self._builder.records.append(Record(self._window.index, label, start, nbytes))
         self.views.append(view)
         return Call(SUBCLASS, (view, _TENSOR, {"lod": lod})) if lod else view
 
@@ -126,7 +126,7 @@ class _Cursor:
             if nbytes % 8 or self.at + nbytes > self._window.size:
                 raise damaged(self._name, f"it is truncated, or a LoD level claims {nbytes} bytes")
             self._lod_bytes += nbytes
-            self._draft.allow_bytes(self._name, "its LoD", self._lod_bytes, "max_directory_bytes")
+            self._builder.allow_bytes(self._name, "its LoD", self._lod_bytes, "max_directory_bytes")
             levels.append(list(struct.unpack(f"<{nbytes // 8}Q", self._take(nbytes))))
         return levels
 

@@ -4,21 +4,21 @@ import posixpath
 
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._formats import json_text, protobuf
-from shardload._formats.draft import Draft
-from shardload._formats.window import Window
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 
 _DENSE_TENSOR = 7  # `feed` and `fetch` are persistable too, but have other types
 
 
-def read(draft: Draft, params: Window, count: int) -> list[str]:
+def read(builder: ManifestBuilder, params: CachedFile, count: int) -> list[str]:
     """The names in record order, which is their plain string order."""
-    stem = posixpath.splitext(draft.source.store.split(params.file.path)[1])[0]
+    stem = posixpath.splitext(builder.source.store.split(params.file.path)[1])[0]
     for suffix, parse in ((".json", _from_json), (".pdmodel", _from_protobuf)):
         try:
-            model = draft.open(draft.beside(params, stem + suffix))
+            model = builder.open(builder.beside(params, stem + suffix))
         except FileNotFoundError:
             continue
-        draft.allow_bytes(model.name, "the model", model.size, "max_directory_bytes")
+        builder.allow_bytes(model.name, "the model", model.size, "max_directory_bytes")
         try:
             names = sorted(set(parse(model.name, model.read(0, model.size))))
         except (ValueError, LookupError, TypeError, AttributeError):

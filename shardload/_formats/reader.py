@@ -20,11 +20,11 @@ from shardload._formats import (
     torch_legacy,
     torch_zip,
 )
-from shardload._formats.draft import Draft, Reading
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
-from shardload._formats.window import Window
-from shardload._sources.location import Location
-from shardload._sources.source import Source
+from shardload._storage.location import Location
+from shardload._storage.source import Source
 from shardload._types.manifest import Manifest
 
 # Each can come from a bit flipped on the way, as well as from the file.
@@ -34,7 +34,7 @@ _BAD_CONTENT = (CorruptCheckpointError, UnsupportedFormatError, UnsafeCheckpoint
 class _Format(NamedTuple):
     name: str
     matches: Callable[[bytes], bool]
-    read: Callable[[Draft, Window], Any]
+    read: Callable[[ManifestBuilder, CachedFile], Any]
 
 
 _SINGLE_FILES = (
@@ -45,13 +45,15 @@ _SINGLE_FILES = (
 )
 
 
-def read_manifest(location: Location, reading: Reading, config: Config, skew: int = 0) -> Manifest:
+def read_manifest(
+    location: Location, reading: ParseOptions, config: Config, skew: int = 0
+) -> Manifest:
     complaints: set[str] = set()
     with Source(location, config) as source:
         while True:
             try:
-                draft = Draft(source, reading, skew + 2 * len(complaints))
-                return _read(draft)
+                builder = ManifestBuilder(source, reading, skew + 2 * len(complaints))
+                return _read(builder)
             except _BAD_CONTENT as error:
                 # The fault is the file's once two readings agree on it.
                 spent = source.store.is_local or len(complaints) == config.retries
@@ -61,55 +63,55 @@ def read_manifest(location: Location, reading: Reading, config: Config, skew: in
                 source.count(retries=1)
 
 
-def _read(draft: Draft) -> Manifest:
-    source = draft.source
+def _read(builder: ManifestBuilder) -> Manifest:
+    source = builder.source
     try:
-        window = draft.open(source.location.path)
+        cached = builder.open(source.location.path)
     except FileNotFoundError:
-        if (found := folder.open_checkpoint_in(draft, source.location.path)) is None:
+        if (found := folder.open_checkpoint_in(builder, source.location.path)) is None:
             raise
-        window = found
+        cached = found
     try:
-        root = _read_any(draft, window)
-        tensors = name_tensors(window.name, root, draft.config)
+        root = _read_any(builder, cached)
+        tensors = name_tensors(cached.name, root, builder.config)
     finally:  # a replacement also explains bytes that make no sense
-        for file in draft.files:
+        for file in builder.files:
             source.confirm(file)
     return Manifest(
-        uri=window.name,
-        format=draft.format,
-        byteorder=draft.byteorder,
+        uri=cached.name,
+        format=builder.format,
+        byteorder=builder.byteorder,
         tensors=tensors,
-        files=tuple(draft.files),
-        records=tuple(draft.records),
+        files=tuple(builder.files),
+        records=tuple(builder.records),
         root=root,
-        globals=frozenset(draft.globals),
+        globals=frozenset(builder.globals),
         is_local=source.store.is_local,
         buffers_reads=source.store.buffers_reads,
-        ends_at=draft.ends_at or window.size,
+        ends_at=builder.ends_at or cached.size,
         retries=source.retries,
         latency_s=source.latency_s,
     )
 
 
-def _read_any(draft: Draft, window: Window) -> Any:
-    head = window.head()
+def _read_any(builder: ManifestBuilder, cached: CachedFile) -> Any:
+    head = cached.head()
     if dcp.matches(head):
-        draft.format = "dcp"
-        return dcp.read(draft, window)
+        builder.format = "dcp"
+        return dcp.read(builder, cached)
     # Past a byte order mark, blank lines, and the zero bytes of UTF-16.
     is_json = head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{")
     if is_json and not any(known.matches(head) for known in _SINGLE_FILES):
-        root = hf_index.read(draft, window, _read_single_file)
-        draft.format += "-shards"
+        root = hf_index.read(builder, cached, _read_single_file)
+        builder.format += "-shards"
         return root
-    return _read_single_file(draft, window)
+    return _read_single_file(builder, cached)
 
 
-def _read_single_file(draft: Draft, window: Window) -> Any:
-    head = window.head()
+def _read_single_file(builder: ManifestBuilder, cached: CachedFile) -> Any:
+    head = cached.head()
     found = next((known for known in _SINGLE_FILES if known.matches(head)), None)
     if found is None:
-        raise diagnose.what_it_is(window.name, head)
-    draft.format = found.name
-    return found.read(draft, window)
+        raise diagnose.what_it_is(cached.name, head)
+    builder.format = found.name
+    return found.read(builder, cached)

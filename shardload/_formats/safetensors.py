@@ -8,9 +8,9 @@ import torch
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._base.text import quoted
 from shardload._formats import byte_order, json_text
-from shardload._formats.draft import Draft
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.tensors import is_shape
-from shardload._formats.window import Window
 from shardload._types.geometry import contiguous_stride
 from shardload._types.manifest import Record
 from shardload._types.tree import View
@@ -43,26 +43,26 @@ def matches(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:9] == b"{" and head[:4] != bytes(4)
 
 
-def read(draft: Draft, window: Window) -> dict[str, View]:
-    name = window.name
-    header_bytes = int.from_bytes(window.read(0, 8), "little")
-    draft.allow_bytes(name, "its header", header_bytes, "max_directory_bytes")
+def read(builder: ManifestBuilder, cached: CachedFile) -> dict[str, View]:
+    name = cached.name
+    header_bytes = int.from_bytes(cached.read(0, 8), "little")
+    builder.allow_bytes(name, "its header", header_bytes, "max_directory_bytes")
     base = 8 + header_bytes
-    header = json_text.parse_object(name, "its header", window.read(8, base))
+    header = json_text.parse_object(name, "its header", cached.read(8, base))
     header.pop("__metadata__", None)
-    draft.allow_tensors(name, len(draft.records) + len(header))
+    builder.allow_tensors(name, len(builder.records) + len(header))
     described = [_describe(name, key, entry) for key, entry in header.items()]
     views, at = {}, 0
     for start, stop, key, dtype, shape in sorted(described, key=lambda row: row[:3]):
         if start != at:
             raise damaged(name, f"tensor {quoted(key)} does not start where the one before ends")
-        views[key] = View(len(draft.records), dtype, 0, shape, contiguous_stride(shape))
-        draft.records.append(Record(window.index, key, base + start, stop - start))
+        views[key] = View(len(builder.records), dtype, 0, shape, contiguous_stride(shape))
+        builder.records.append(Record(cached.index, key, base + start, stop - start))
         at = stop
-    if base + at != window.size:
-        how = "it is truncated" if base + at > window.size else "it has bytes left over"
-        raise damaged(name, f"{how}: its tensors end at byte {base + at} of {window.size}")
-    byte_order.mark_swaps(draft, name, "little", views.values())
+    if base + at != cached.size:
+        how = "it is truncated" if base + at > cached.size else "it has bytes left over"
+        raise damaged(name, f"{how}: its tensors end at byte {base + at} of {cached.size}")
+    byte_order.mark_swaps(builder, name, "little", views.values())
     return views
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from shardload._base.errors import UnsafeCheckpointError, damaged
 from shardload._base.text import quoted
-from shardload._formats.draft import Draft
-from shardload._formats.window import Window
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 
 
 def open_named(
-    draft: Draft, index: Window, names: Iterable[Any], head_bytes: int
-) -> dict[str, Window]:
+    builder: ManifestBuilder, index: CachedFile, names: Iterable[Any], head_bytes: int
+) -> dict[str, CachedFile]:
     relative = {}
     for name in names:
         if type(name) is not str or not name or not name.isprintable() or len(name) > 255:
@@ -25,10 +25,12 @@ def open_named(
         relative[name] = "/".join(part for part in parts if part not in ("", "."))
     distinct = sorted(set(relative.values()))
     try:
-        windows = draft.open_all([draft.beside(index, name) for name in distinct], head_bytes)
+        cached_files = builder.open_all(
+            [builder.beside(index, name) for name in distinct], head_bytes
+        )
     except FileNotFoundError as error:
         raise FileNotFoundError(
             f"{index.name} names a missing shard: {error} Copy the whole folder."
         ) from None
-    opened = dict(zip(distinct, windows, strict=True))
+    opened = dict(zip(distinct, cached_files, strict=True))
     return {name: opened[path] for name, path in relative.items()}

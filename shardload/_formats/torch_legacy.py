@@ -9,10 +9,10 @@ from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 from shardload._base.errors import damaged
 from shardload._base.text import quoted
 from shardload._formats import torch_pickle
-from shardload._formats.draft import Draft
+from shardload._formats.cached_file import PROBE_BYTES, CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.machine import Machine, Truncated
 from shardload._formats.pickles.tensors import TensorMachine, parsing
-from shardload._formats.window import PROBE_BYTES, Window
 from shardload._types.manifest import Record
 
 _MAGIC = (
@@ -26,22 +26,22 @@ def matches(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def read(draft: Draft, window: Window) -> Any:
-    name = window.name
-    machine, root, keys, at = _read_pickles(draft, window)
-    torch_pickle.admit(draft, name, machine)
+def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
+    name = cached.name
+    machine, root, keys, at = _read_pickles(builder, cached)
+    torch_pickle.admit(builder, name, machine)
     if sorted(keys) != sorted(machine.storages):
         raise damaged(name, "its list of storages does not match its tensors")
     records = {}
     for key in keys:
         storage = machine.storages[key]
         stop = at + _COUNT.size + storage.nbytes
-        if stop > window.size:
+        if stop > cached.size:
             raise damaged(
-                name, f"it is truncated: storage {quoted(key)} ends at byte {stop} of {window.size}"
+                name, f"it is truncated: storage {quoted(key)} ends at byte {stop} of {cached.size}"
             )
         records[key] = Record(
-            window.index,
+            cached.index,
             key,
             at + _COUNT.size,
             storage.nbytes,
@@ -50,21 +50,23 @@ def read(draft: Draft, window: Window) -> Any:
             location=storage.location,
         )
         at = stop
-    draft.records += (records[key] for key in machine.storages)
-    draft.ends_at = at
-    torch_pickle.mark_swaps(draft, name, machine, "little")  # whatever machine wrote it
+    builder.records += (records[key] for key in machine.storages)
+    builder.ends_at = at
+    torch_pickle.mark_swaps(builder, name, machine, "little")  # whatever machine wrote it
     return root
 
 
-def _read_pickles(draft: Draft, window: Window) -> tuple[TensorMachine, Any, list[str], int]:
+def _read_pickles(
+    builder: ManifestBuilder, cached: CachedFile
+) -> tuple[TensorMachine, Any, list[str], int]:
     # Nothing says how long the pickles are, so try ever longer beginnings of the file.
-    size, limit = PROBE_BYTES, draft.config.max_pickle_bytes
+    size, limit = PROBE_BYTES, builder.config.max_pickle_bytes
     while True:
-        data = window.read(0, min(size, limit, window.size))
-        machine = TensorMachine(draft.reading.encoding, len(draft.records))
+        data = cached.read(0, min(size, limit, cached.size))
+        machine = TensorMachine(builder.reading.encoding, len(builder.records))
         plain = Machine("latin-1")
         try:
-            with parsing(window.name, "its header"):
+            with parsing(cached.name, "its header"):
                 _, at = plain.run(data)
                 version, at = plain.run(data, at)
                 if type(version) is not int or version != PROTOCOL_VERSION:
@@ -77,7 +79,7 @@ def _read_pickles(draft: Draft, window: Window) -> tuple[TensorMachine, Any, lis
             machine.globals |= plain.globals
             return machine, root, keys, at
         except Truncated:
-            if len(data) == window.size:
-                raise damaged(window.name, "it is truncated inside its header") from None
-            draft.allow_bytes(window.name, "its pickle", len(data) + 1, "max_pickle_bytes")
+            if len(data) == cached.size:
+                raise damaged(cached.name, "it is truncated inside its header") from None
+            builder.allow_bytes(cached.name, "its pickle", len(data) + 1, "max_pickle_bytes")
             size *= 4

@@ -3,26 +3,26 @@
 import sys
 
 from shardload._formats import byte_order
-from shardload._formats.draft import Draft
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles import allowlist
 from shardload._formats.pickles.tensors import TensorMachine, parsing
 from shardload._types.tree import View
 
 
-def admit(draft: Draft, name: str, machine: TensorMachine) -> None:
+def admit(builder: ManifestBuilder, name: str, machine: TensorMachine) -> None:
     """Check what a parsed pickle asks for, before any of its records are looked up."""
-    draft.allow_tensors(name, len(draft.records) + len(machine.storages))
-    if draft.reading.weights_only:
+    builder.allow_tensors(name, len(builder.records) + len(machine.storages))
+    if builder.reading.weights_only:
         with parsing(name, "its pickle"):
             allowlist.check(name, machine)
-    draft.globals |= machine.globals
+    builder.globals |= machine.globals
 
 
-def mark_swaps(draft: Draft, name: str, machine: TensorMachine, byteorder: str) -> None:
+def mark_swaps(builder: ManifestBuilder, name: str, machine: TensorMachine, byteorder: str) -> None:
     if byteorder == "big":
-        draft.byteorder = byteorder
+        builder.byteorder = byteorder
     if byteorder != sys.byteorder:
         viewed = {view.record for view in machine.views if 0 not in view.shape}
         bare = (s for s in machine.storages.values() if s.record not in viewed)
         views = [*machine.views, *(View(s.record, s.dtype, 0, (), ()) for s in bare)]
-        byte_order.mark_swaps(draft, name, byteorder, views)
+        byte_order.mark_swaps(builder, name, byteorder, views)

@@ -5,10 +5,10 @@ from typing import Any
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._base.text import listed, quoted
 from shardload._formats import byte_order, torch_pickle
-from shardload._formats.draft import Draft
+from shardload._formats.cached_file import PROBE_BYTES, CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.machine import Truncated
 from shardload._formats.pickles.tensors import TensorMachine, parsing
-from shardload._formats.window import PROBE_BYTES, Window
 from shardload._formats.zip_directory import DEFLATED, MARK_AT, Archive, Entry, mark_of, shown
 from shardload._types.manifest import Record
 
@@ -18,13 +18,15 @@ _LONGEST_MARKER = 1024
 _MOST_ALIGNMENT = 32768  # padding must fit a 16-bit length
 
 
-def read(draft: Draft, window: Window) -> Any:
-    return read_embedded(draft, window, 0, window.size, PROBE_BYTES)
+def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
+    return read_embedded(builder, cached, 0, cached.size, PROBE_BYTES)
 
 
-def read_embedded(draft: Draft, window: Window, start: int, stop: int, tail_bytes: int) -> Any:
-    archive = Archive(draft, window, start, stop, tail_bytes)
-    name, entries, folder = window.name, archive.entries, _folder(archive)
+def read_embedded(
+    builder: ManifestBuilder, cached: CachedFile, start: int, stop: int, tail_bytes: int
+) -> Any:
+    archive = Archive(builder, cached, start, stop, tail_bytes)
+    name, entries, folder = cached.name, archive.entries, _folder(archive)
     if folder + b"constants.pkl" in entries:
         raise UnsupportedFormatError(
             f"{name} is a TorchScript program, not a checkpoint. Open it with torch.jit.load, "
@@ -32,17 +34,17 @@ def read_embedded(draft: Draft, window: Window, start: int, stop: int, tail_byte
         )
     pickled = entries[folder + _PICKLE]
     largest = max(pickled.nbytes, pickled.room_end - pickled.header)
-    draft.allow_bytes(name, "its pickle", largest, "max_pickle_bytes")
-    markers = _read_markers(draft, archive, folder, pickled)
+    builder.allow_bytes(name, "its pickle", largest, "max_pickle_bytes")
+    markers = _read_markers(builder, archive, folder, pickled)
 
-    machine = TensorMachine(draft.reading.encoding, len(draft.records))
-    data = archive.contents(pickled, check=draft.reading.checksum)
+    machine = TensorMachine(builder.reading.encoding, len(builder.records))
+    data = archive.contents(pickled, check=builder.reading.checksum)
     try:
         with parsing(name, "data.pkl"):
             root, _ = machine.run(data)
     except Truncated:
         raise damaged(name, "data.pkl ends early") from None
-    torch_pickle.admit(draft, name, machine)
+    torch_pickle.admit(builder, name, machine)
 
     byteorder = markers.get(b"byteorder")
     if byteorder not in (None, b"little", b"big"):
@@ -50,9 +52,13 @@ def read_embedded(draft: Draft, window: Window, start: int, stop: int, tail_byte
     alignment = markers.get(b".storage_alignment", b"").strip()
     known = alignment.isdigit() and 0 < int(alignment) <= _MOST_ALIGNMENT
     # torch.serialization.set_crc32_options(False) writes 0 for every record.
-    _add_records(draft, archive, folder, machine, int(alignment) if known else 64, pickled.crc != 0)
-    order = byteorder.decode() if byteorder else byte_order.of_unmarked_zip(draft.reading.byteorder)
-    torch_pickle.mark_swaps(draft, name, machine, order)
+    _add_records(
+        builder, archive, folder, machine, int(alignment) if known else 64, pickled.crc != 0
+    )
+    order = (
+        byteorder.decode() if byteorder else byte_order.of_unmarked_zip(builder.reading.byteorder)
+    )
+    torch_pickle.mark_swaps(builder, name, machine, order)
     return root
 
 
@@ -77,7 +83,7 @@ def _folder(archive: Archive) -> bytes:
 
 
 def _read_markers(
-    draft: Draft, archive: Archive, folder: bytes, pickled: Entry
+    builder: ManifestBuilder, archive: Archive, folder: bytes, pickled: Entry
 ) -> dict[bytes, bytes]:
     # Everything before the first tensor comes in one request with the pickle. Its headers are
     # compared with the directory, which has no checksum: a bad name there could hide `byteorder`.
@@ -95,12 +101,12 @@ def _read_markers(
     archive.prefetch([pickled, *leading])
     for entry in leading:
         archive.read_offset(entry)
-    check = draft.reading.checksum
+    check = builder.reading.checksum
     return {name: archive.contents(entry, check=check) for name, entry in markers.items()}
 
 
 def _add_records(
-    draft: Draft,
+    builder: ManifestBuilder,
     archive: Archive,
     folder: bytes,
     machine: TensorMachine,
@@ -121,9 +127,9 @@ def _add_records(
         archive.require_readable(entry)
         entries.append(entry)
     offsets = archive.data_offsets(entries, alignment)
-    base, file = archive.start, archive.window.index
+    base, file = archive.start, archive.cached.index
     for (key, storage), entry, at in zip(machine.storages.items(), entries, offsets, strict=True):
-        draft.records.append(
+        builder.records.append(
             Record(
                 file,
                 f"data/{key}",

@@ -8,8 +8,8 @@ from zlib_ng import zlib_ng
 from shardload._base.config import KIB
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._base.text import quoted
-from shardload._formats.draft import Draft
-from shardload._formats.window import Window
+from shardload._formats.cached_file import CachedFile
+from shardload._formats.manifest_builder import ManifestBuilder
 
 STORED, DEFLATED = 0, 8
 MARK_AT = 26  # in a local header: the two lengths that give the data's offset, then the name
@@ -42,12 +42,12 @@ class Archive:
     """The zip at bytes `start` to `stop` of a file."""
 
     def __init__(
-        self, draft: Draft, window: Window, start: int, stop: int, tail_bytes: int
+        self, builder: ManifestBuilder, cached: CachedFile, start: int, stop: int, tail_bytes: int
     ) -> None:
-        self.window, self.start, self.name = window, start, window.name
-        self._draft, self._size = draft, stop - start
+        self.cached, self.start, self.name = cached, start, cached.name
+        self._builder, self._size = builder, stop - start
         count, first, size = self._find_directory(tail_bytes)
-        draft.allow_bytes(self.name, "its zip directory", size, "max_directory_bytes")
+        builder.allow_bytes(self.name, "its zip directory", size, "max_directory_bytes")
         try:
             self.entries = self._parse(self._read(first, first + size), count, first)
         except struct.error:
@@ -56,7 +56,7 @@ class Archive:
     def _read(self, start: int, stop: int) -> bytes:
         if not 0 <= start <= stop <= self._size:
             raise damaged(self.name, "its zip directory points outside the archive")
-        return self.window.read(self.start + start, self.start + stop)
+        return self.cached.read(self.start + start, self.start + stop)
 
     def _find_directory(self, tail_bytes: int) -> tuple[int, int, int]:
         for reach in (tail_bytes, _FURTHEST_END):
@@ -116,9 +116,9 @@ class Archive:
             possible = entry.nbytes == entry.stored_bytes
         else:
             possible = entry.nbytes <= entry.stored_bytes * _BEST_DEFLATE_RATIO
-            self._draft.inflated_bytes += entry.nbytes
-            inflated = self._draft.inflated_bytes
-            self._draft.allow_bytes(self.name, "inflating it", inflated, "max_inflated_bytes")
+            self._builder.inflated_bytes += entry.nbytes
+            inflated = self._builder.inflated_bytes
+            self._builder.allow_bytes(self.name, "inflating it", inflated, "max_inflated_bytes")
         if not possible:
             raise damaged(
                 self.name,
@@ -131,7 +131,7 @@ class Archive:
         unknown = [entry for entry, at in zip(entries, derived, strict=True) if at is None]
         heads = ((e.header, e.header + _LOCAL.size + len(e.name)) for e in unknown)
         spans = [(self.start + start, self.start + stop) for start, stop in heads]
-        self.window.prefetch(spans, gap=self._draft.config.gap_bytes)
+        self.cached.prefetch(spans, gap=self._builder.config.gap_bytes)
         return [
             self.read_offset(entry) if at is None else at
             for entry, at in zip(entries, derived, strict=True)
@@ -150,7 +150,7 @@ class Archive:
         return at
 
     def prefetch(self, entries: list[Entry]) -> None:
-        self.window.prefetch((self.start + e.header, self.start + e.room_end) for e in entries)
+        self.cached.prefetch((self.start + e.header, self.start + e.room_end) for e in entries)
 
     def contents(self, entry: Entry, *, check: bool) -> bytes:
         self.require_readable(entry)

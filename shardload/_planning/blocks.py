@@ -12,8 +12,8 @@ from shardload._planning.selection import Selected, can_cast
 from shardload._types import tree
 from shardload._types.geometry import Box, Region, Shape, contiguous_stride, merge_spans
 from shardload._types.manifest import TensorInfo
-from shardload._types.tree import Dense, Mosaic, View
-from shardload._types.work import Share, Slot, Target, Want
+from shardload._types.tree import Dense, Tiled, View
+from shardload._types.work import ReadItem, Share, Slot, Target
 
 
 class Block(NamedTuple):
@@ -59,7 +59,7 @@ class Blocks:
                 dtype = self._dtype if self._dtype and part in cast else part.dtype
                 if part in share.slots:
                     continue
-                if isinstance(part, Mosaic):
+                if isinstance(part, Tiled):
                     share.slots[part] = box_slot(share, part, Box.whole(part.shape), dtype)
                 else:
                     share.slots[part] = self._view_slot(share, targets, part, dtype)
@@ -94,7 +94,7 @@ class Blocks:
             location = self._records[record].location
             target = targets[key] = share.demand.add_target(Target(kind, shape, location))
             if stop > start:
-                share.demand.wants.append(Want(record, start, stop, target, stored))
+                share.demand.items.append(ReadItem(record, start, stop, target, stored))
         offset = max(0, view.offset - start // size)
         return Slot(target, dtype, Region(offset, view.shape, view.stride), view.bits)
 
@@ -102,7 +102,7 @@ class Blocks:
 def box_slot(share: Share, dense: Dense, box: Box, dtype: torch.dtype) -> Slot:
     """Add a target that holds `box` of a saved tensor, contiguously."""
     target = share.demand.add_target(Target(dtype, box.shape))
-    share.demand.want_box(dense, box, target, (0,) * len(box.shape))
+    share.demand.add_box(dense, box, target, (0,) * len(box.shape))
     return Slot(target, dtype, Region(0, box.shape, contiguous_stride(box.shape)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from shardload._types.manifest import Record
-from shardload._types.work import GRAIN, NOWHERE, Demand, Want
+from shardload._types.work import GRAIN, NOWHERE, Demand, ReadItem
 
 
 def demands_to_verify(
@@ -21,6 +21,6 @@ def demands_to_verify(
             rank = min(world_size - 1, done // quota)
             stop = -(-(at + max(1, (rank + 1) * quota - done)) // GRAIN) * GRAIN
             stop = record.nbytes if record.deflated_bytes is not None else min(stop, record.nbytes)
-            demands[rank].wants.append(Want(index, at, stop, NOWHERE, torch.uint8))
+            demands[rank].items.append(ReadItem(index, at, stop, NOWHERE, torch.uint8))
             done, at = done + stop - at, stop
     return demands

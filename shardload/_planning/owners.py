@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardload._base.config import KIB, MIB
 from shardload._types.manifest import Record
-from shardload._types.work import GRAIN, Demand, Want
+from shardload._types.work import GRAIN, Demand, ReadItem
 
 # A piece smaller than this costs more as a request of its own than as part of a message.
 _LEAST_PIECE = 256 * KIB
@@ -25,17 +25,17 @@ class Span(NamedTuple):
     twins: tuple[int, ...] = ()  # other ranks that read them too
 
 
-def wants_by_record(demands: Sequence[Demand]) -> dict[int, list[tuple[int, Want]]]:
-    found: dict[int, list[tuple[int, Want]]] = defaultdict(list)
+def wants_by_record(demands: Sequence[Demand]) -> dict[int, list[tuple[int, ReadItem]]]:
+    found: dict[int, list[tuple[int, ReadItem]]] = defaultdict(list)
     for rank, demand in enumerate(demands):
-        for want in demand.wants:
-            found[want.record].append((rank, want))
+        for item in demand.items:
+            found[item.record].append((rank, item))
     return found
 
 
 def spans_of(
     records: Sequence[Record],
-    wanted: dict[int, list[tuple[int, Want]]],
+    wanted: dict[int, list[tuple[int, ReadItem]]],
     skipped: Collection[int],
     world_size: int,
     *,
@@ -45,26 +45,26 @@ def spans_of(
     total = sum(records[index].nbytes for index in wanted)
     stripe = max(KIB, min(_WIDEST_STRIPE, total // (4 * world_size)))
     spans: list[Span] = []
-    for index, wants in wanted.items():
+    for index, items in wanted.items():
         record = records[index]
-        rank, first = wants[0]
-        if len(wants) == 1 and first.stop - first.start == record.nbytes:
+        rank, first = items[0]
+        if len(items) == 1 and first.stop - first.start == record.nbytes:
             spans.append(Span(index, 0, record.nbytes, rank))
         else:
-            spans += _divide(index, record, wants, index not in skipped, stripe, exchanges)
+            spans += _divide(index, record, items, index not in skipped, stripe, exchanges)
     return spans
 
 
 def _divide(
     index: int,
     record: Record,
-    wants: list[tuple[int, Want]],
+    items: list[tuple[int, ReadItem]],
     whole: bool,
     stripe: int,
     exchanges: bool,
 ) -> Iterator[Span]:
-    clusters = _clusters(wants)
-    everyone = sorted({rank for rank, _ in wants})
+    clusters = _clusters(items)
+    everyone = sorted({rank for rank, _ in items})
     if record.deflated_bytes is not None:  # it can only be read from its start to its end
         yield Span(index, 0, record.nbytes, everyone[0], twins=tuple(everyone[1:]))
         return
@@ -88,10 +88,10 @@ def _divide(
         yield Span(index, at, record.nbytes, clusters[-1][2][0])
 
 
-def _clusters(wants: list[tuple[int, Want]]) -> list[tuple[int, int, list[int]]]:
+def _clusters(items: list[tuple[int, ReadItem]]) -> list[tuple[int, int, list[int]]]:
     """Runs of overlapping wants, each with the ranks that want some of it."""
     runs: list[tuple[int, int, set[int]]] = []
-    for start, stop, rank in sorted((want.start, want.stop, rank) for rank, want in wants):
+    for start, stop, rank in sorted((item.start, item.stop, rank) for rank, item in items):
         if runs and start < runs[-1][1]:
             low, high, ranks = runs[-1]
             ranks.add(rank)

@@ -8,7 +8,7 @@ from shardload._base.text import format_size
 from shardload._planning.schedule import Schedule
 from shardload._planning.selection import Selected
 from shardload._planning.splits import Split, shares_of
-from shardload._types.work import Seat, Share
+from shardload._types.work import NodeInfo, Share
 
 # A dry run has no cluster to ask, so each rank is taken to have a node's share of cores.
 _CORES_PER_RANK = 8
@@ -37,10 +37,10 @@ def make_plan(selected: Selected, split: Split, world_size: int, config: Config)
     # Replicas all do the same, so one stands for the rest.
     copies = world_size if split == "replicate" else 1
     shares = shares_of(selected, split, world_size // copies)
-    seats = [Seat(str(rank), _CORES_PER_RANK) for rank in range(len(shares))]
+    nodes = [NodeInfo(str(rank), _CORES_PER_RANK) for rank in range(len(shares))]
     demands = [share.demand for share in shares]
     schedule = Schedule(
-        selected.manifest, demands, selected.skipped, seats, config, exchanges=False
+        selected.manifest, demands, selected.skipped, nodes, config, exchanges=False
     )
     nbytes = [0] * len(shares)
     for chunk in schedule.chunks:

@@ -10,14 +10,24 @@ from shardload._planning import owners, tuning
 from shardload._planning.owners import Span
 from shardload._types.geometry import SpanIndex
 from shardload._types.manifest import Manifest
-from shardload._types.work import GRAIN, Chunk, Demand, Part, Read, Round, Seat, Want, file_span
+from shardload._types.work import (
+    GRAIN,
+    Chunk,
+    Demand,
+    NodeInfo,
+    Part,
+    Read,
+    ReadItem,
+    Round,
+    file_span,
+)
 
 
 class _Wanted(NamedTuple):
     start: int
     stop: int
     rank: int
-    want: Want
+    item: ReadItem
 
 
 class Schedule:
@@ -29,7 +39,7 @@ class Schedule:
         manifest: Manifest,
         demands: Sequence[Demand],
         skipped: Collection[int],
-        seats: Sequence[Seat],
+        nodes: Sequence[NodeInfo],
         config: Config,
         *,
         exchanges: bool,
@@ -38,15 +48,15 @@ class Schedule:
         self.records = list(manifest.records)
         self._wanted = owners.wants_by_record(demands)
         self._indexes: dict[int, SpanIndex[_Wanted]] = {}
-        self._concurrency = tuning.concurrencies(manifest, seats, config, manifest.latency_s)
+        self._concurrency = tuning.concurrencies(manifest, nodes, config, manifest.latency_s)
         # Sizes ignore the measured latency, so that the chunks are the same on every run.
-        nominal = min(tuning.concurrencies(manifest, seats, config))
+        nominal = min(tuning.concurrencies(manifest, nodes, config))
         spans = owners.spans_of(
-            self.records, self._wanted, skipped, len(seats), exchanges=exchanges
+            self.records, self._wanted, skipped, len(nodes), exchanges=exchanges
         )
         records = self.records
         spans.sort(key=lambda s: (records[s.record].file, records[s.record].offset + s.start))
-        loads = [0] * len(seats)
+        loads = [0] * len(nodes)
         for span in spans:
             first, last = file_span(records[span.record], span.start, span.stop)
             nbytes = last - first
@@ -150,17 +160,17 @@ class Schedule:
                             own.append(Round())
                 rounds[rank][step].reads.append(read)
                 for chunk in read.chunks:
-                    for peer, wants in self._consumers(chunk).items():
-                        rounds[rank][step].sends.setdefault(peer, []).append((chunk, wants))
-                        rounds[peer][step].receives.setdefault(rank, []).append((chunk, wants))
+                    for peer, items in self._consumers(chunk).items():
+                        rounds[rank][step].sends.setdefault(peer, []).append((chunk, items))
+                        rounds[peer][step].receives.setdefault(rank, []).append((chunk, items))
         return rounds
 
-    def _consumers(self, chunk: Chunk) -> dict[int, list[Want]]:
+    def _consumers(self, chunk: Chunk) -> dict[int, list[ReadItem]]:
         if (index := self._indexes.get(chunk.record)) is None:
             wanted = (_Wanted(w.start, w.stop, rank, w) for rank, w in self._wanted[chunk.record])
             index = self._indexes[chunk.record] = SpanIndex(wanted)
-        found: dict[int, list[Want]] = {}
-        for _, _, rank, want in index.overlapping(chunk.start, chunk.stop):
+        found: dict[int, list[ReadItem]] = {}
+        for _, _, rank, item in index.overlapping(chunk.start, chunk.stop):
             if rank != chunk.rank:
-                found.setdefault(rank, []).append(want)
+                found.setdefault(rank, []).append(item)
         return found

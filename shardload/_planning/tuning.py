@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardload._base.config import MIB, Config
 from shardload._types.manifest import Manifest
-from shardload._types.work import GRAIN, Seat
+from shardload._types.work import GRAIN, NodeInfo
 
 # A bucket gives about 85 MB/s a connection, and a core keeps up with about this many.
 _CONNECTIONS_PER_CORE = 24
@@ -22,13 +22,13 @@ _LEAST_REQUEST, _LARGEST_REQUEST = MIB, 32 * MIB
 
 
 def concurrencies(
-    manifest: Manifest, seats: Sequence[Seat], config: Config, latency_s: float = math.inf
+    manifest: Manifest, nodes: Sequence[NodeInfo], config: Config, latency_s: float = math.inf
 ) -> list[int]:
     """By rank. Ranks on one node divide its cores."""
     if config.concurrency:
-        return [config.concurrency] * len(seats)
-    neighbours = Counter(seat.node for seat in seats)
-    return [_concurrency(manifest, s.cores, neighbours[s.node], latency_s) for s in seats]
+        return [config.concurrency] * len(nodes)
+    neighbours = Counter(node.node for node in nodes)
+    return [_concurrency(manifest, s.cores, neighbours[s.node], latency_s) for s in nodes]
 
 
 def _concurrency(manifest: Manifest, cores: int, ranks: int, latency_s: float) -> int:

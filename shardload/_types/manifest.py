@@ -82,6 +82,8 @@ class Manifest:
     ends_at: int  # in the first file
     retries: int
     latency_s: float
+    # What no checksum covers although the records have them, as sentences for the report.
+    unchecked: tuple[str, ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -51,7 +51,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Mosaic:
+class Tiled:
     """A dense tensor stored as pieces that tile it, as a Distributed Checkpoint does."""
 
     dtype: torch.dtype
@@ -77,7 +77,7 @@ class Call:
         return self.func.path if type(self.func) is Global else ""
 
 
-Dense = View | Mosaic
+Dense = View | Tiled
 BRANCHES = frozenset({dict, list, tuple, set, frozenset, Call})
 
 ORDERED_DICT = Global("collections", "OrderedDict")
@@ -123,7 +123,7 @@ def dense_in(node: Any, *, skip: Iterable[str] = ()) -> list[Dense]:
         if id(node) in seen:
             continue
         seen.add(id(node))
-        if kind is View or kind is Mosaic:
+        if kind is View or kind is Tiled:
             found.append(node)
         elif kind in BRANCHES and not (kind is Call and node.path in skip):
             pending += children(node)
@@ -131,4 +131,4 @@ def dense_in(node: Any, *, skip: Iterable[str] = ()) -> list[Dense]:
 
 
 def pieces_of(dense: Dense) -> tuple[Piece, ...]:
-    return dense.pieces if isinstance(dense, Mosaic) else (Piece(Box.whole(dense.shape), dense),)
+    return dense.pieces if isinstance(dense, Tiled) else (Piece(Box.whole(dense.shape), dense),)

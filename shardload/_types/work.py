@@ -31,7 +31,7 @@ class Target(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Want(NamedTuple):
+class ReadItem(NamedTuple):
     """Bytes of a record that belong in a target.
 
     With no `region` they fill the whole target in order. With one, its elements go to the box of
@@ -51,13 +51,13 @@ class Want(NamedTuple):
 @dataclass(slots=True)
 class Demand:
     targets: list[Target] = field(default_factory=list)
-    wants: list[Want] = field(default_factory=list)
+    items: list[ReadItem] = field(default_factory=list)
 
     def add_target(self, target: Target) -> int:
         self.targets.append(target)
         return len(self.targets) - 1
 
-    def want_box(self, dense: Dense, box: Box, target: int, origin: Shape) -> None:
+    def add_box(self, dense: Dense, box: Box, target: int, origin: Shape) -> None:
         """Ask for `box` of a saved tensor, to be placed at `origin` in a target."""
         for piece in pieces_of(dense):
             if (common := box.overlap(piece.box)) is None:
@@ -66,8 +66,8 @@ class Demand:
             region = view.region.part(Box(subtract(common.origin, piece.box.origin), common.shape))
             start, stop = region.offset * view.dtype.itemsize, region.reach * view.dtype.itemsize
             at = add(origin, subtract(common.origin, box.origin))
-            self.wants.append(
-                Want(view.record, start, stop, target, view.dtype, region, at, view.bits)
+            self.items.append(
+                ReadItem(view.record, start, stop, target, view.dtype, region, at, view.bits)
             )
 
 
@@ -89,7 +89,7 @@ class Share:
     demand: Demand = field(default_factory=Demand)
 
 
-class Seat(NamedTuple):
+class NodeInfo(NamedTuple):
     """Where a rank runs."""
 
     node: str
@@ -123,8 +123,8 @@ class Round:
 
     reads: list[Read] = field(default_factory=list)
     # By peer, in the order in which the message holds them.
-    sends: dict[int, list[tuple[Chunk, list[Want]]]] = field(default_factory=dict)
-    receives: dict[int, list[tuple[Chunk, list[Want]]]] = field(default_factory=dict)
+    sends: dict[int, list[tuple[Chunk, list[ReadItem]]]] = field(default_factory=dict)
+    receives: dict[int, list[tuple[Chunk, list[ReadItem]]]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

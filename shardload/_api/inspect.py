@@ -1,0 +1,53 @@
+"""`inspect` and `plan`: they read no tensor data."""
+
+import torch
+
+from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
+from shardload._base.config import Config
+from shardload._base.pausing import gc_paused
+from shardload._planning.plan import Plan, make_plan
+from shardload._planning.selection import Globs, Selection, select
+from shardload._planning.splits import Split, check_split
+from shardload._types.manifest import Manifest
+
+
+def inspect(
+    uri: Uri,
+    *,
+    storage_options: StorageOptions = None,
+    byteorder: ByteOrder = None,
+    weights_only: bool = True,
+    config: Config | None = None,
+) -> Manifest:
+    """List a checkpoint's tensors. Reads no tensor data, and never runs the checkpoint's code."""
+    job = make_job(
+        uri,
+        storage_options=storage_options,
+        byteorder=byteorder,
+        weights_only=weights_only,
+        config=config,
+    )
+    return job.read_manifest()
+
+
+def plan(
+    manifest: Manifest,
+    world: World,
+    *,
+    split: Split = "records",
+    include: Globs = None,
+    exclude: Globs = None,
+    strip_prefix: str = "",
+    add_prefix: str = "",
+    dtype: torch.dtype | None = None,
+    config: Config | None = None,
+) -> Plan:
+    """What each rank of `load_distributed` would read and hold. Touches no store and no Ray."""
+    if not isinstance(manifest, Manifest):
+        raise TypeError("plan takes a manifest; get one with shardload.inspect(uri)")
+    check_split(split)
+    ranks, config = checked_world(world), config or Config()
+    selection = Selection.of(include, exclude, strip_prefix, add_prefix, dtype)
+    with gc_paused():
+        size = ranks if isinstance(ranks, int) else len(ranks)
+        return make_plan(select(manifest, selection, config), split, size, config)

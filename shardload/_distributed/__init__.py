@@ -1,0 +1,1 @@
+"""What a rank knows of its node, its device and the other ranks."""

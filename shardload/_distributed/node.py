@@ -1,0 +1,31 @@
+"""Where this process runs."""
+
+import os
+import socket
+import sys
+
+import psutil
+import torch
+
+from shardload._distributed.devices import Device, own_device
+from shardload._types.work import NodeInfo
+
+
+def this_node() -> NodeInfo:
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
+    return NodeInfo(socket.gethostname(), cores or 1)
+
+
+def this_device(name: str, device: Device) -> torch.device:
+    return own_device(name, device, _ray_gpus() if torch.cuda.is_available() else None)
+
+
+def _ray_gpus() -> list[str] | None:
+    """None outside a Ray task or actor. A process that has not imported Ray is neither."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return None
+    if ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+        return None
+    return [str(gpu) for gpu in ray.get_gpu_ids()]

@@ -1,0 +1,1 @@
+"""One rank's session: buffers, reads, the exchange, placing and validation."""

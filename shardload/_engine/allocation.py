@@ -1,0 +1,72 @@
+"""Gets a rank ready to read: finds or allocates its targets, and says what is still wanted."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardload._engine import memory
+from shardload._engine.cache import TensorCache, keys_of
+from shardload._engine.destinations import Destinations
+from shardload._types.manifest import File, Record
+from shardload._types.work import Demand
+
+
+class CacheUse(NamedTuple):
+    cache: TensorCache
+    files: Mapping[int, File] | Sequence[File]
+    records: Mapping[int, Record] | Sequence[Record]
+    context: Hashable
+
+
+class Allocation:
+    """`given` holds targets that exist already; `filled` names those with the right contents."""
+
+    def __init__(
+        self,
+        name: str,
+        demand: Demand,
+        devices: Sequence[torch.device],
+        use: CacheUse | None,
+        *,
+        given: Mapping[int, torch.Tensor] | None = None,
+        filled: frozenset[int] = frozenset(),
+        resizable: bool = False,
+    ) -> None:
+        known, self._use = dict(given or {}), use
+        self.filled = {*filled, *(i for i, device in enumerate(devices) if device.type == "meta")}
+        # How far the cached targets had been checked.
+        self.statuses: set[str] = set()
+        self._misses: dict[int, Hashable] = {}
+        for index, key in keys_of(demand, devices, *use[1:]).items() if use else ():
+            if use is None or index in known or index in self.filled:
+                continue
+            if hit := use.cache._get(key):
+                known[index] = hit[0].detach()
+                self.filled.add(index)
+                self.statuses.add(hit[1])
+            else:
+                self._misses[index] = key
+        new = [index for index in range(len(devices)) if index not in known]
+        targets, places = [demand.targets[i] for i in new], [devices[i] for i in new]
+        made = memory.allocate(name, targets, places, resizable=resizable)
+        known.update(zip(new, made, strict=True))
+        self.targets = [known[index] for index in range(len(devices))]
+        self.demand = unfilled(demand, self.filled)
+        self.destinations = Destinations(self.targets, self.demand.items)
+
+    def commit(self, checksum: str) -> None:
+        """Call once the load has passed validation."""
+        if self._use is None:
+            return
+        items = (w for w in self.demand.items if w.target in self._misses)
+        no_crc = {w.target for w in items if self._use.records[w.record].crc is None}
+        for index, key in self._misses.items():
+            status = "unavailable" if index in no_crc and checksum != "off" else checksum
+            self._use.cache._put(key, self.targets[index].detach(), status)
+
+
+def unfilled(demand: Demand, filled: set[int]) -> Demand:
+    if not filled:
+        return demand
+    return Demand(demand.targets, [item for item in demand.items if item.target not in filled])

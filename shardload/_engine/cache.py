@@ -1,0 +1,98 @@
+"""Keeps loaded records, so that a second load onto the same device shares them."""
+
+import threading
+import uuid
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardload._base.text import format_size, parse_size
+from shardload._types.manifest import File, Record
+from shardload._types.work import Demand
+
+# In a worker, the caches that drivers have sent to it.
+_received: dict[str, "TensorCache"] = {}
+
+
+class TensorCache:
+    """Holds up to `max_bytes` of tensors, and drops the least recently used first.
+
+    Loads that hit it share memory: a change to one of their tensors shows in all of them.
+    """
+
+    def __init__(self, max_bytes: int | str = "16GiB") -> None:
+        self._max_bytes = parse_size(max_bytes) if isinstance(max_bytes, str) else max_bytes
+        if self._max_bytes < 0:
+            raise ValueError(f"max_bytes must not be negative, not {max_bytes}")
+        self._id = uuid.uuid4().hex
+        self._entries: OrderedDict[Hashable, tuple[torch.Tensor, str]] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held in this process."""
+        return self._nbytes
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._nbytes = 0
+            self._id = self._id.partition("/")[0] + "/" + uuid.uuid4().hex
+
+    def __repr__(self) -> str:
+        return f"TensorCache({format_size(self._nbytes)} of {format_size(self._max_bytes)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._id, self._max_bytes)
+
+    def _get(self, key: Hashable) -> tuple[torch.Tensor, str] | None:
+        with self._lock:
+            if found := self._entries.get(key):
+                self._entries.move_to_end(key)
+            return found
+
+    def _put(self, key: Hashable, tensor: torch.Tensor, checksum: str) -> None:
+        with self._lock:
+            if key in self._entries or tensor.nbytes > self._max_bytes:
+                return
+            self._entries[key] = tensor, checksum
+            self._nbytes += tensor.nbytes
+            while self._nbytes > self._max_bytes:
+                self._nbytes -= self._entries.popitem(last=False)[1][0].nbytes
+
+
+def _receive(cache_id: str, max_bytes: int) -> TensorCache:
+    """Tensors never travel with a cache. Each process has its own, emptied after a `clear`."""
+    family = cache_id.partition("/")[0]
+    cache = _received.setdefault(family, TensorCache(max_bytes))
+    if cache._id != cache_id:
+        cache.clear()
+        cache._id = cache_id
+    return cache
+
+
+def keys_of(
+    demand: Demand,
+    devices: Sequence[torch.device],
+    files: Mapping[int, File] | Sequence[File],
+    records: Mapping[int, Record] | Sequence[Record],
+    context: Hashable,
+) -> dict[int, Hashable]:
+    """By target, all that decides its contents. An object with no version is never cached."""
+    sources: dict[int, list[Hashable]] = defaultdict(list)
+    unversioned = set()
+    for item in demand.items:
+        record = records[item.record]
+        if not (file := files[record.file]).version:
+            unversioned.add(item.target)
+        where = file, record.offset, record.crc, record.swap_width, item.start, item.stop
+        how = item.dtype, item.region, item.origin, frozenset(item.bits or ())
+        sources[item.target].append((where, how))
+    return {
+        index: (context, devices[index], demand.targets[index][:2], *found)
+        for index, found in sources.items()
+        if index not in unversioned
+    }

@@ -1,0 +1,172 @@
+"""What a load read, who read it, and how far it was checked."""
+
+import json
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardload._base.text import format_size
+from shardload._types.work import Outcome, ReadTrace
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """One rank's work. The four `_s` times overlap; those of reader threads are summed."""
+
+    rank: int
+    node: str
+    device: str
+    bytes_read: int
+    requests: int
+    retries: int
+    seconds: float
+    read_s: float
+    check_s: float
+    place_s: float
+    exchange_s: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """`checksum` is "verified", "partial", "unavailable" or "off".
+
+    `unchecked` says, in sentences, what no checksum could cover.
+    """
+
+    uri: str
+    checksum: str
+    bytes_read: int
+    requests: int
+    retries: int
+    seconds: float
+    ranks: tuple[RankReport, ...] = field(repr=False)
+    _traces: tuple[list[ReadTrace], ...] = field(repr=False, compare=False)
+    unchecked: tuple[str, ...] = field(default=(), repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON values."""
+        totals = ("uri", "checksum", "bytes_read", "requests", "retries", "seconds")
+        return {
+            "format_version": _FORMAT_VERSION,
+            **{name: getattr(self, name) for name in totals},
+            "unchecked": list(self.unchecked),
+            "ranks": [asdict(rank) for rank in self.ranks],
+        }
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write every read as a Chrome trace, which Perfetto and chrome://tracing open."""
+        zero = min((read.began for reads in self._traces for read in reads), default=0.0)
+        events: list[dict[str, Any]] = []
+        for rank, reads in zip(self.ranks, self._traces, strict=True):
+            label = {"name": f"rank {rank.rank} ({rank.node}, {rank.device})"}
+            events.append({"ph": "M", "name": "process_name", "pid": rank.rank, "args": label})
+            lanes: dict[int, int] = {}
+            events += (
+                {
+                    "ph": "X",
+                    "name": f"read {format_size(read.nbytes)}",
+                    "pid": rank.rank,
+                    "tid": lanes.setdefault(read.thread, len(lanes)),
+                    "ts": (read.began - zero) * 1e6,
+                    "dur": read.seconds * 1e6,
+                    "args": {"bytes": read.nbytes, "read_s": read.read_s, "check_s": read.check_s},
+                }
+                for read in reads
+            )
+        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+    def __str__(self) -> str:
+        rows = [("rank", "node", "device", "read", "requests", "retries", "seconds", "MB/s")]
+        rows += (
+            (
+                *(str(r.rank), r.node, r.device, format_size(r.bytes_read)),
+                *(str(r.requests), str(r.retries), f"{r.seconds:.2f}", _rate(r)),
+            )
+            for r in self.ranks
+        )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        headline = (
+            f"{self.uri}: {format_size(self.bytes_read)} in {self.seconds:.2f} s "
+            f"({_rate(self)} MB/s), {self.requests} requests, {self.retries} retries, "
+            f"checksum {self.checksum}"
+        )
+        table = ("  ".join(map(str.rjust, row, widths)) for row in rows)
+        slowest = _slowest(max(self.ranks, key=lambda r: r.seconds))
+        return "\n".join([headline, *table, slowest, *(f"unchecked: {s}" for s in self.unchecked)])
+
+
+def _rate(work: Report | RankReport) -> str:
+    return f"{work.bytes_read / max(work.seconds, 1e-9) / 1e6:.0f}"
+
+
+def _slowest(rank: RankReport) -> str:
+    spent = {
+        "reading": rank.read_s,
+        "checking": rank.check_s,
+        "placing": rank.place_s,
+        "exchanging": rank.exchange_s,
+    }
+    total = sum(spent.values())
+    shares = ", ".join(
+        f"{seconds / total:.0%} {what}" for what, seconds in spent.items() if seconds
+    )
+    return f"slowest: rank {rank.rank}, {rank.seconds:.2f} s" + (f" ({shares})" if total else "")
+
+
+def overall(statuses: Collection[str]) -> str:
+    """One word for many records, which claims no more than was checked."""
+    if "off" in statuses:
+        return "off"
+    return "partial" if len(statuses) > 1 else next(iter(statuses), "unavailable")
+
+
+def make_report(
+    uri: str,
+    checksum: str,
+    nodes: Sequence[str],
+    outcomes: Sequence[Sequence[Outcome]],
+    *,
+    other_retries: int,
+    seconds: float,
+    unchecked: tuple[str, ...],
+) -> Report:
+    """`outcomes` holds each rank's passes."""
+    traces = tuple([read for outcome in passes for read in outcome.traces] for passes in outcomes)
+    ranks = tuple(
+        RankReport(
+            rank=rank,
+            node=nodes[rank],
+            device=passes[-1].device,
+            bytes_read=sum(o.bytes_read for o in passes),
+            requests=sum(o.requests for o in passes),
+            retries=sum(o.retries for o in passes),
+            seconds=sum(o.seconds for o in passes),
+            read_s=sum(read.read_s for read in traces[rank]),
+            check_s=sum(read.check_s for read in traces[rank]),
+            place_s=sum(o.place_s for o in passes),
+            exchange_s=sum(o.exchange_s for o in passes),
+        )
+        for rank, passes in enumerate(outcomes)
+    )
+    return Report(
+        uri,
+        checksum,
+        sum(rank.bytes_read for rank in ranks),
+        sum(rank.requests for rank in ranks),
+        sum(rank.retries for rank in ranks) + other_retries,
+        seconds,
+        ranks,
+        traces,
+        unchecked,
+    )
+
+
+def as_outcome(report: Report) -> Outcome:
+    """A load by one rank, as one more pass of a larger load."""
+    [rank], [traces] = report.ranks, report._traces
+    counts = rank.bytes_read, rank.requests, rank.retries
+    return Outcome([], traces, rank.device, *counts, rank.seconds, rank.place_s)

@@ -1,0 +1,1 @@
+"""Starts Ray actors, gives them a group, and holds their results."""

@@ -1,0 +1,1 @@
+"""Turns the inert tree, and loaded tensors, into the saved object."""

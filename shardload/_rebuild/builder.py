@@ -1,0 +1,139 @@
+"""Turns the inert tree into the saved object. The only place where a pickle's calls are made."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardload._base import torch_internals
+from shardload._base.errors import ShardloadError, damaged
+from shardload._base.text import printable
+from shardload._rebuild.bounds import stays_in_bounds
+from shardload._rebuild.resolver import Resolver
+from shardload._types import tree
+from shardload._types.tree import Call, Dense, Global, Tiled, View
+from shardload._types.work import Slot
+
+_NODES = frozenset({*tree.BRANCHES, View, Tiled, Global})
+
+
+class Builder:
+    """Shared nodes give shared objects, across calls to `build` too."""
+
+    def __init__(
+        self,
+        resolver: Resolver,
+        slots: Mapping[Dense, Slot],
+        targets: Sequence[torch.Tensor] | Mapping[int, torch.Tensor],
+        map_location: Any,
+    ) -> None:
+        self._resolver, self._slots, self._targets = resolver, slots, targets
+        self._map_location = map_location
+        self._made: dict[int, Any] = {}
+        self._roots: list[Any] = []  # keeps the ids in `_made` from being reused
+        self._handed_out: set[int] = set()
+
+    def substitute(self, node: Any, value: Any) -> None:
+        self._roots.append(node)
+        self._made[id(node)] = value
+
+    def build(self, node: Any) -> Any:
+        self._roots.append(node)
+        try:
+            with torch_internals.rebuilding_on(self._map_location):
+                return self._build(node)
+        except ShardloadError:
+            raise
+        except Exception as error:
+            cause = printable(f"{type(error).__name__}: {error}"[:300])
+            raise damaged(self._resolver.name, f"an object cannot be rebuilt ({cause})") from error
+
+    def _build(self, node: Any) -> Any:
+        kind = type(node)
+        if kind not in _NODES:
+            return node
+        if kind is Global:
+            return self._resolver.find(node)
+        made, key = self._made, id(node)
+        if key in made:
+            return made[key]
+        if kind is View or kind is Tiled:
+            made[key] = self._tensor(node)
+        elif kind is Call:
+            self._call(node)
+        elif kind is dict:
+            self._set_items(made.setdefault(key, {}), node)
+        elif kind is list:
+            made.setdefault(key, []).extend(map(self._build, node))
+        else:  # a cycle may have built it meanwhile
+            made.setdefault(key, kind(map(self._build, node)))
+        return made[key]
+
+    def _set_items(self, target: Any, items: dict[Any, Any]) -> None:
+        build = self._build
+        for key, value in items.items():
+            target[key if type(key) is str else build(key)] = build(value)
+
+    def _tensor(self, node: Dense) -> Any:
+        index, dtype, (offset, shape, stride), bits = self._slots[node]
+        tensor = self._targets[index]
+        if isinstance(node, View) and node.is_storage:
+            storage, size = tensor.untyped_storage(), dtype.itemsize
+            if shape[0] * size != storage.nbytes():
+                storage = storage[offset * size : (offset + shape[0]) * size]
+            return torch_internals.typed_storage(storage, dtype)
+        is_target = (dtype, 0, shape, stride) == (
+            tensor.dtype,
+            offset,
+            tensor.shape,
+            tensor.stride(),
+        )
+        if is_target and not bits and index not in self._handed_out:
+            self._handed_out.add(index)
+        else:
+            blank = torch.empty(0, dtype=dtype, device=tensor.device)
+            tensor = blank.set_(tensor.untyped_storage(), offset, shape, stride)
+            if bits:
+                torch_internals.set_view_bits(tensor, bits)
+        if isinstance(node, View) and node.requires_grad:
+            tensor.requires_grad_()
+        return tensor
+
+    def _call(self, call: Call) -> None:
+        func, args = self._build(call.func), [self._build(arg) for arg in call.args]
+        keywords = {name: self._build(value) for name, value in (call.kwargs or {}).items()}
+        if id(call) in self._made:
+            return
+        made: Any
+        if call.func == tree.SUBCLASS:
+            made = torch_internals.as_saved_subclass(*args)
+        else:
+            made = func.__new__(func, *args, **keywords) if call.is_new else func(*args)
+        self._made[id(call)] = made
+        if call.path in (tree.SPARSE, tree.NESTED) and not stays_in_bounds(made):
+            raise damaged(self._resolver.name, "a sparse or nested tensor points outside itself")
+        if call.elements:
+            elements = [self._build(element) for element in call.elements]
+            if hasattr(made, "extend"):
+                made.extend(elements)
+            else:
+                for element in elements:
+                    made.append(element)
+        self._set_items(made, call.items or {})
+        for state in call.states:
+            self._resolver.require_state_allowed(made)
+            _set_state(made, self._build(state))
+        for effect in call.after:
+            self._build(effect)
+
+
+def _set_state(instance: Any, state: Any) -> None:
+    """Pickle's BUILD."""
+    if setter := getattr(instance, "__setstate__", None):
+        setter(state)
+        return
+    fields, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+    if fields:
+        instance.__dict__.update(fields)
+    for name, value in (slots or {}).items():
+        setattr(instance, name, value)

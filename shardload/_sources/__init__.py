@@ -1,1 +1,0 @@
-"""Stage 1: bytes of one pinned version of an object, into a caller's buffer."""

@@ -1,0 +1,121 @@
+"""Any fsspec filesystem, through concurrent `cat_file` calls."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._storage.secrets import scrub, shown_uri
+from shardload._storage.store import (
+    Body,
+    BufferedBody,
+    Store,
+    Transient,
+    changed,
+    denied,
+    not_found,
+)
+from shardload._storage.web import ignores_range
+from shardload._types.manifest import File
+
+# In order of trust. Filesystems name their version in different ways.
+_VERSION_KEYS = (
+    *("generation", "ETag", "etag", "blob_id", "sha", "mtime"),
+    *("LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
+)
+_MISTAKES = (ValueError, TypeError, ImportError, NotImplementedError, AttributeError, KeyError)
+
+
+class FilesystemStore(Store):
+    """With no way to pin a read, it checks after the reads that the version still stands."""
+
+    buffers_reads = True
+    # False where the SDK retries by itself and cannot be told not to.
+    retried_by_us = True
+
+    def __init__(self, fs: Any, uri: str, options: Mapping[str, Any], **read_options: Any) -> None:
+        self.fs, self._uri, self._options, self._read_options = fs, uri, options, read_options
+
+    @contextmanager
+    def translating(self, path: str) -> Iterator[None]:
+        """Turn the filesystem's errors into ours, with credentials taken out."""
+        try:
+            yield
+        except (ShardloadError, Transient):
+            raise
+        except Exception as error:
+            raise self._translate(self.name(path), error) from None
+
+    def _translate(self, name: str, error: Exception) -> Exception:
+        cause = scrub(f"{type(error).__name__}: {error}", self._uri, self._options)
+        # fsspec's HTTP filesystem reports every failure as a missing file.
+        reason = error.__cause__ or error
+        response = getattr(reason, "response", None)
+        status = getattr(reason, "status", None) or getattr(reason, "code", None)
+        status = getattr(response, "status_code", status)
+        if "expired" in cause.lower() and self.retried_by_us:
+            return Transient(cause, PermissionError)
+        if (
+            isinstance(error, PermissionError)
+            or status in (401, 403)
+            or "Forbidden" in cause
+            or "Credential" in type(error).__name__
+        ):
+            return denied(name, cause)
+        absent = FileNotFoundError | IsADirectoryError | NotADirectoryError
+        unwell = isinstance(status, int) and (status == 429 or status >= 500)
+        if isinstance(error, absent) and not unwell:
+            return not_found(name)
+        if isinstance(error, _MISTAKES):
+            return ShardloadError(f"{name}: {cause}. Check the URI and storage_options.")
+        if self.retried_by_us:
+            return Transient(cause)
+        return IncompleteLoadError(f"{name}: {cause}. Check the store, then load again.")
+
+    def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
+        with self.translating(path):
+            self.fs.invalidate_cache()
+            info = self.fs.info(path)
+        if info["type"] == "directory":
+            raise not_found(self.name(path))
+        if info["size"] is None:
+            raise ignores_range(self.name(path))
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        return File(path, self.name(path), int(info["size"]), version), b""
+
+    def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
+        try:
+            with self.translating(file.path):
+                data = self.fetch(file, start, stop)
+            if len(data) > stop - start:
+                raise ignores_range(file.name)
+            return BufferedBody(data, start, stop)
+        except FileNotFoundError:
+            raise changed(file, "replaced or deleted") from None
+        except (Transient, IncompleteLoadError):
+            self.confirm(file)  # a range past the end of a shorter replacement fails in many ways
+            raise
+
+    def fetch(self, file: File, start: int, stop: int) -> bytes:
+        return self.fs.cat_file(file.path, start=start, end=stop, **self._read_options)
+
+    def confirm(self, file: File) -> None:
+        try:
+            now, _ = self.stat(file.path, 0, 0.0)
+        except FileNotFoundError:
+            raise changed(file, "deleted") from None
+        if now != file:
+            raise changed(file)
+
+    def name(self, path: str) -> str:
+        return shown_uri(self.fs.unstrip_protocol(path))
+
+    def names_in(self, folder: str) -> list[str] | None:
+        if "http" in self.fs.protocol:  # its listing scrapes links out of a page
+            return None
+        with self.translating(folder):
+            self.fs.invalidate_cache()
+            entries = self.fs.ls(folder, detail=True)
+        if not entries:
+            raise not_found(self.name(folder))
+        return [e["name"].rpartition("/")[2] for e in entries if e["type"] != "directory"]

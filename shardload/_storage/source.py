@@ -1,0 +1,153 @@
+"""Reads that survive a bad network. The one place that retries."""
+
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardload._base.config import MIB, Config
+from shardload._storage.location import Location
+from shardload._storage.store import Body, Stalled, Transient
+from shardload._types.manifest import File
+
+log = logging.getLogger("shardload")
+T = TypeVar("T")
+
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
+_UNMEASURED_PATIENCE_S = 1.0
+# A block may take this many times as long as recent ones before its read is made again.
+_SLOWNESS = 6
+
+
+class Interrupted(Exception):
+    """The load was abandoned; raised in its threads to end them."""
+
+
+class Source:
+    def __init__(self, location: Location, config: Config) -> None:
+        self.location, self.config = location, config
+        self.bytes_read = self.requests = self.retries = 0
+        self.latency_s = math.inf  # of the quickest answer so far
+        self._lock = threading.Lock()
+        self._interrupted = threading.Event()
+        self._seconds_per_mib: float | None = None
+        self._jitter = random.Random()  # the caller may have seeded the global one
+        self.store = self.attempt(location.name, lambda _: location.connect(config))
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.store.close()
+
+    def stat(self, path: str, head_bytes: int) -> tuple[File, bytes]:
+        name = self.store.name(path)
+        return self.attempt(name, lambda patience_s: self.store.stat(path, head_bytes, patience_s))
+
+    def names_in(self, folder: str) -> list[str] | None:
+        return self.attempt(self.store.name(folder), lambda _: self.store.names_in(folder))
+
+    def confirm(self, file: File) -> None:
+        self.attempt(file.name, lambda _: self.store.confirm(file))
+
+    def read(self, file: File, start: int, stop: int) -> bytearray:
+        data = bytearray(stop - start)
+        with RangeReader(self, file, start, stop) as stream:
+            for at in range(0, len(data), MIB):
+                stream.fill(memoryview(data)[at : at + MIB])
+        return data
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+        self.store.interrupt()
+
+    def attempt(self, name: str, action: Callable[[float], T]) -> T:
+        """Call `action(patience_s)` until it works, or its retries are spent."""
+        failures = stalls = 0
+        while not self._interrupted.is_set():
+            try:
+                return action(self._patience_s(stalls))
+            except Transient as trouble:
+                if self._interrupted.is_set():
+                    break
+                if failures == self.config.retries:
+                    raise trouble.final(
+                        f"{name}: gave up after {failures + 1} tries; the last: {trouble}. Check "
+                        "the store, the credentials and the network, or raise Config.retries."
+                    ) from None
+                log.info("%s: %s; trying again", name, trouble)
+                stalls += isinstance(trouble, Stalled)
+            self.count(retries=1)
+            longest = min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(failures, 20))
+            self._interrupted.wait(self._jitter.uniform(0, longest))
+            failures += 1
+        raise Interrupted
+
+    def _patience_s(self, stalls: int) -> float:
+        pace = self._seconds_per_mib
+        usual = _UNMEASURED_PATIENCE_S if pace is None else _SLOWNESS * pace
+        # Doubling lets a link that is slow for everyone finish.
+        return min(self.config.timeout_s, max(self.config.stall_s, usual) * 2 ** min(stalls, 20))
+
+    def count(self, *, nbytes: int = 0, requests: int = 0, retries: int = 0) -> None:
+        with self._lock:
+            self.bytes_read += nbytes
+            self.requests += requests
+            self.retries += retries
+
+    def note_pace(self, nbytes: int, seconds: float) -> None:
+        if nbytes >= MIB // 16:
+            pace, usual = seconds * MIB / nbytes, self._seconds_per_mib
+            self._seconds_per_mib = pace if usual is None else usual + (pace - usual) / 32
+
+
+class RangeReader:
+    """One range, read in order. After a failure it asks only for the bytes still missing."""
+
+    def __init__(self, source: Source, file: File, start: int, stop: int) -> None:
+        self._source, self._file, self._stop = source, file, stop
+        self._body: Body | None = None
+        self.position = start
+        self.seconds = 0.0
+
+    def __enter__(self) -> "RangeReader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._drop_body()
+
+    def fill(self, buffer: memoryview) -> None:
+        """Fill `buffer`, of at most a few MiB, with the next bytes."""
+        first, began = self.position, time.perf_counter()
+        if buffer:
+            self._source.attempt(
+                self._file.name,
+                lambda patience_s: self._try_to_fill(buffer[self.position - first :], patience_s),
+            )
+        self.seconds += time.perf_counter() - began
+
+    def _try_to_fill(self, buffer: memoryview, patience_s: float) -> None:
+        source = self._source
+        if self._body is None:
+            source.count(requests=1)
+            began = time.perf_counter()
+            self._body = source.store.open(self._file, self.position, self._stop, patience_s)
+            source.latency_s = min(source.latency_s, time.perf_counter() - began)
+        body, began = self._body, time.perf_counter()
+        try:
+            body.fill(buffer, patience_s * max(1.0, len(buffer) / MIB))
+            source.note_pace(len(buffer), time.perf_counter() - began)
+        except Transient:
+            self._drop_body()
+            raise
+        finally:
+            source.count(nbytes=body.position - self.position)
+            self.position = body.position
+
+    def _drop_body(self) -> None:
+        body, self._body = self._body, None
+        if body is not None:
+            body.close()

@@ -1,1 +1,0 @@
-"""Where ranks run: this process, a process group, or Ray actors."""
