@@ -18,6 +18,7 @@ class ParseOptions:
     encoding: str = "utf-8"
     byteorder: str | None = None
     checksum: bool = True
+    errors: str = "strict"  # with `encoding`, how Python 2's strings are decoded
 
 
 @dataclass

@@ -48,19 +48,23 @@ _SINGLE_FILES = (
 def read_manifest(
     location: Location, reading: ParseOptions, config: Config, skew: int = 0
 ) -> Manifest:
-    complaints: set[str] = set()
     with Source(location, config) as source:
-        while True:
-            try:
-                builder = ManifestBuilder(source, reading, skew + 2 * len(complaints))
-                return _read(builder)
-            except _BAD_CONTENT as error:
-                # The fault is the file's once two readings agree on it.
-                spent = source.store.is_local or len(complaints) == config.retries
-                if spent or str(error) in complaints:
-                    raise
-                complaints.add(str(error))
-                source.count(retries=1)
+        return read_manifest_from(source, reading, skew)
+
+
+def read_manifest_from(source: Source, reading: ParseOptions, skew: int = 0) -> Manifest:
+    """Leaves `source` open, so that the load can go on with its connections."""
+    complaints: set[str] = set()
+    while True:
+        try:
+            return _read(ManifestBuilder(source, reading, skew + 2 * len(complaints)))
+        except _BAD_CONTENT as error:
+            # The fault is the file's once two readings agree on it.
+            spent = source.store.is_local or len(complaints) == source.config.retries
+            if spent or str(error) in complaints:
+                raise
+            complaints.add(str(error))
+            source.count(retries=1)
 
 
 def _read(builder: ManifestBuilder) -> Manifest:

@@ -63,7 +63,7 @@ def _read_pickles(
     size, limit = PROBE_BYTES, builder.config.max_pickle_bytes
     while True:
         data = cached.read(0, min(size, limit, cached.size))
-        machine = TensorMachine(builder.reading.encoding, len(builder.records))
+        machine = torch_pickle.new_machine(builder)
         plain = Machine("latin-1")
         try:
             with parsing(cached.name, "its header"):

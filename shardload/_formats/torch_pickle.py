@@ -1,4 +1,4 @@
-"""The last steps that torch's zip and legacy formats share."""
+"""The steps that torch's zip and legacy formats share."""
 
 import sys
 
@@ -7,6 +7,10 @@ from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles import allowlist
 from shardload._formats.pickles.tensors import TensorMachine, parsing
 from shardload._types.tree import View
+
+
+def new_machine(builder: ManifestBuilder) -> TensorMachine:
+    return TensorMachine(builder.reading.encoding, builder.reading.errors, len(builder.records))
 
 
 def admit(builder: ManifestBuilder, name: str, machine: TensorMachine) -> None:

@@ -37,7 +37,7 @@ def read_embedded(
     builder.allow_bytes(name, "its pickle", largest, "max_pickle_bytes")
     markers = _read_markers(builder, archive, folder, pickled)
 
-    machine = TensorMachine(builder.reading.encoding, len(builder.records))
+    machine = torch_pickle.new_machine(builder)
     data = archive.contents(pickled, check=builder.reading.checksum)
     try:
         with parsing(name, "data.pkl"):

@@ -52,8 +52,8 @@ class _ShortcutMissed(Exception):
 class Machine:
     """Malformed input raises ValueError, LookupError or TypeError. Subclasses know tensors."""
 
-    def __init__(self, encoding: str) -> None:
-        self._encoding = encoding
+    def __init__(self, encoding: str, errors: str = "strict") -> None:
+        self._encoding, self._errors = encoding, errors
         self.protocol = 0
         self.globals: set[Global] = set()
         self.calls: list[Call] = []
@@ -201,7 +201,8 @@ class Machine:
             stack.append(_FROM_MARK[name](self._pop_to_mark()))
         elif name in _PYTHON_2_TEXT:
             raw = argument.encode("latin-1")
-            stack.append(raw if self._encoding == "bytes" else raw.decode(self._encoding))
+            is_raw = self._encoding == "bytes"
+            stack.append(raw if is_raw else raw.decode(self._encoding, self._errors))
         else:
             self._operate(name, argument)
 

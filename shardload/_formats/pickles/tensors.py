@@ -74,8 +74,8 @@ def is_shape(node: Any) -> bool:
 class TensorMachine(Machine):
     """Numbers the storages that it meets from `first_record` on."""
 
-    def __init__(self, encoding: str, first_record: int) -> None:
-        super().__init__(encoding)
+    def __init__(self, encoding: str, errors: str, first_record: int) -> None:
+        super().__init__(encoding, errors)
         self._first_record = first_record
         self.storages: dict[str, Storage] = {}
         self.views: list[View] = []
