@@ -19,6 +19,8 @@ class ParseOptions:
     byteorder: str | None = None
     checksum: bool = True
     errors: str = "strict"  # with `encoding`, how Python 2's strings are decoded
+    # Allow predicted records. Only for a caller that can start again on `Mispredicted`.
+    predict: bool = False
 
 
 @dataclass
@@ -31,7 +33,9 @@ class ManifestBuilder:
     files: list[File] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     globals: set[Global] = field(default_factory=set)
+    unchecked: list[str] = field(default_factory=list)
     inflated_bytes: int = 0
+    inflated_opcodes: int = 0  # those past what the pickles' stored bytes account for
     ends_at: int | None = None  # where the format allows other data to follow
 
     @property

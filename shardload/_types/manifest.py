@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardload._base.errors import CorruptCheckpointError
 from shardload._base.text import format_size
 from shardload._types.geometry import Shape
 from shardload._types.tree import Dense, Global
@@ -15,6 +16,14 @@ if TYPE_CHECKING:
     import torch
 
 Path = tuple[Any, ...]
+
+# The `crc` of a predicted record. Its CRC-32 is the last 4 of the bytes that trail its data.
+CRC_FOLLOWS = -1
+CRC_TRAILER_BYTES = 8
+
+
+class Mispredicted(CorruptCheckpointError):
+    """A predicted record's mark is not in the file. Read the manifest again, without `predict`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +52,11 @@ class Record(NamedTuple):
     deflated_bytes: int | None = None
     swap_width: int = 1  # above 1 if stored in the other byte order
     location: str = "cpu"
+
+    @property
+    def is_predicted(self) -> bool:
+        """Its description was not read, so its mark must be, whichever of its bytes are wanted."""
+        return self.crc == CRC_FOLLOWS
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -52,7 +52,10 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Tiled:
-    """A dense tensor stored as pieces that tile it, as a Distributed Checkpoint does."""
+    """A dense tensor stored as pieces that tile it, as a Distributed Checkpoint does.
+
+    A piece may be stored in another dtype, and may share its record with other tensors' pieces.
+    """
 
     dtype: torch.dtype
     shape: Shape
