@@ -40,7 +40,7 @@ class DiskStore(Store):
     def names_in(self, folder: str) -> list[str]:
         if not os.path.isdir(folder):
             raise not_found(self.name(folder))
-        return [entry.name for entry in os.scandir(folder) if not entry.is_dir()]
+        return [entry.name + "/" * entry.is_dir() for entry in os.scandir(folder)]
 
 
 def open_pinned(file: File) -> io.FileIO:
