@@ -100,14 +100,6 @@ def test_a_damaged_record_is_read_again_before_it_is_called_corrupt(bucket):
     assert bucket.take_counts()["bytes"] > 5 * 2_400_000
 
 
-@pytest.mark.parametrize("transport", ["auto", "fsspec"])
-def test_expired_credentials_are_refreshed(transport, bucket):
-    bucket.faults = {"expire": 0.05}
-    loaded, report = load(bucket, transport=transport)
-    assert_same(loaded, state())
-    assert report.retries > 0
-
-
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_denied_and_missing_fail_at_once(scheme, bucket):
     bucket.faults = {"deny": 1}
@@ -248,4 +240,4 @@ def test_a_proxy_is_honoured(bucket, redirector):
     where["storage_options"]["config_kwargs"] = {"proxies": {"http": proxy}}
     with pytest.raises(shardload.ShardloadError, match="loop"):
         shardload.load(**where)
-    assert seen[0].startswith(f"{bucket.url}/bucket/x.pt?")
+    assert seen[0] == f"{bucket.url}/bucket/x.pt"

@@ -13,6 +13,8 @@ import socket
 import threading
 import time
 from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -29,12 +31,11 @@ _GCS_PATH = re.compile(r"(?:/download)?/storage/v1/b/([^/]+)(/o/?)?(.*)")
 _REFUSALS = {
     "error": (503, "SlowDown"),
     "deny": (403, "AccessDenied"),
-    "expire": (400, "ExpiredToken"),
 }
 
 
 class BucketStore(ThreadingHTTPServer):
-    """`faults` gives each ranged GET a chance of a refusal above, or of one of these.
+    """`faults` gives each GET of an object a chance of a refusal above, or of one of these.
 
     reset: close before answering; cut: close half way; stall: hang half way; flip: one wrong bit;
     whole: ignore the range.
@@ -43,11 +44,10 @@ class BucketStore(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self, root: Path, latency_s: float = 0.0, bytes_per_s: float = 0.0) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.latency_s, self.bytes_per_s = root.resolve(), latency_s, bytes_per_s
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.faults: dict[str, float] = {}
-        self.knows_if_match = True  # some look-alike stores do not
         self.random = random.Random(1)
         self.stopped = threading.Event()
         self._served: Counter[str] = Counter()
@@ -102,11 +102,11 @@ class BucketStore(ThreadingHTTPServer):
         return files, sorted(folders)
 
 
-def _etag(status: os.stat_result) -> str:
+def etag(status: os.stat_result) -> str:
     return f'"{status.st_mtime_ns:016x}{status.st_size:016x}"'
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: BucketStore
@@ -119,94 +119,102 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        url = urlsplit(self.path)
         self.server.count(requests=1)
         time.sleep(self.server.latency_s)
-        query = dict(parse_qsl(url.query))
-        if match := _GCS_PATH.fullmatch(url.path):
-            self._serve_gcs(match[1], unquote(match[3]), bool(match[2]), query)
-        else:
-            bucket, _, key = unquote(url.path[1:]).partition("/")
-            self._serve_s3(bucket, key, query)
+        url = urlsplit(self.path)
+        self.route(url.path, dict(parse_qsl(url.query, keep_blank_values=True)))
 
     do_HEAD = do_GET
 
-    def _file(self, bucket: str, key: str) -> Path | None:
+    def route(self, path: str, query: dict[str, str]) -> None:
+        if match := _GCS_PATH.fullmatch(path):
+            self.serve_gcs(match[1], unquote(match[3]), bool(match[2]), query)
+        else:
+            bucket, _, key = unquote(path[1:]).partition("/")
+            self.serve_s3(bucket, key, query)
+
+    def file(self, bucket: str, key: str) -> Path | None:
         path = self.server.root / bucket / key
         inside = ".." not in path.parts and path.is_relative_to(self.server.root)
         return path if inside and path.is_file() else None
 
-    def _serve_s3(self, bucket: str, key: str, query: dict[str, str]) -> None:
+    def serve_s3(self, bucket: str, key: str, query: dict[str, str]) -> None:
         top = self.server.root / bucket
         if bucket == ".." or not top.is_dir():
-            return self._refuse(404, "NoSuchBucket")
+            return self.refuse(404, "NoSuchBucket")
         if key:
-            path = self._file(bucket, key)
-            return self._send_object(path) if path else self._refuse(404, "NoSuchKey")
+            path = self.file(bucket, key)
+            return self.send_object(path) if path else self.refuse(404, "NoSuchKey")
         files, folders = self.server.listing(bucket, query)
         items = [
             f"<Contents><Key>{escape(p.relative_to(top).as_posix())}</Key>"
-            f"<Size>{p.stat().st_size}</Size><ETag>{_etag(p.stat())}</ETag>"
+            f"<Size>{p.stat().st_size}</Size><ETag>{etag(p.stat())}</ETag>"
             f"<LastModified>{_MODIFIED}</LastModified></Contents>"
             for p in files
         ] + [f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>" for f in folders]
         head = f"<KeyCount>{len(items)}</KeyCount><IsTruncated>false</IsTruncated>"
-        return self._reply(200, f"<ListBucketResult>{head}{''.join(items)}</ListBucketResult>")
+        return self.reply(200, f"<ListBucketResult>{head}{''.join(items)}</ListBucketResult>")
 
-    def _serve_gcs(self, bucket: str, key: str, objects: bool, query: dict[str, str]) -> None:
-        top, path = self.server.root / bucket, self._file(bucket, key)
+    def serve_gcs(self, bucket: str, key: str, objects: bool, query: dict[str, str]) -> None:
+        top, path = self.server.root / bucket, self.file(bucket, key)
 
-        def describe(file: Path) -> dict[str, str]:
-            return {
-                "kind": "storage#object",
-                "bucket": bucket,
-                "name": file.relative_to(top).as_posix(),
-                "size": str(file.stat().st_size),
-                "generation": str(file.stat().st_mtime_ns),
-                "timeCreated": _MODIFIED,
-                "updated": _MODIFIED,
-            }
-
+        describe = partial(self.describe, bucket)
         is_gone = path and query.get("generation") not in (None, describe(path)["generation"])
         if bucket == ".." or not top.is_dir() or (key and not path) or is_gone:
-            return self._reply(404, '{"error": {"code": 404, "message": "Not Found"}}')
+            return self.reply(404, '{"error": {"code": 404, "message": "Not Found"}}')
         if path and query.get("alt") == "media":
-            return self._send_object(path)
+            return self.send_object(path)
         if path or not objects:
-            return self._reply(200, json.dumps(describe(path) if path else {"name": bucket}))
+            return self.reply(200, json.dumps(describe(path) if path else {"name": bucket}))
         files, folders = self.server.listing(bucket, query)
         listed = {"items": list(map(describe, files)), "prefixes": folders}
-        return self._reply(200, json.dumps(listed))
+        return self.reply(200, json.dumps(listed))
 
-    def _send_object(self, path: Path) -> None:
+    def describe(self, bucket: str, file: Path) -> dict[str, str]:
+        """An object's metadata on GCS."""
+        return {
+            "kind": "storage#object",
+            "bucket": bucket,
+            "name": file.relative_to(self.server.root / bucket).as_posix(),
+            "size": str(file.stat().st_size),
+            "generation": str(file.stat().st_mtime_ns),
+            "timeCreated": _MODIFIED,
+            "updated": _MODIFIED,
+        }
+
+    def object_headers(self, path: Path, status: os.stat_result) -> dict[str, str]:
+        return {
+            "Accept-Ranges": "bytes",
+            "ETag": etag(status),
+            "x-goog-generation": str(status.st_mtime_ns),
+            "Last-Modified": self.date_time_string(status.st_mtime),
+        }
+
+    def send_object(self, path: Path) -> None:
         span = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
-        fault = self.server.draw_fault() if span and self.command == "GET" else None
+        fault = self.server.draw_fault() if self.command == "GET" else None
         self.server.count(faults=bool(fault))
-        if self.headers["If-Match"] and not self.server.knows_if_match:
-            return self._refuse(501, "NotImplemented")
         if fault in _REFUSALS:
-            return self._refuse(*_REFUSALS[fault])
+            return self.refuse(*_REFUSALS[fault])
         if fault == "reset":
             return self._hang_up()
         if fault == "whole":
             span = fault = None
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            if self.headers.get("If-Match", _etag(status)).strip('"') != _etag(status).strip('"'):
-                return self._refuse(412, "PreconditionFailed")
+            if self.headers.get("If-Match", etag(status)).strip('"') != etag(status).strip('"'):
+                return self.refuse(412, "PreconditionFailed")
             start, stop = 0, status.st_size
             if span and span[1]:
                 start, stop = int(span[1]), min(stop, int(span[2] or stop) + 1)
             elif span:
                 start = max(0, stop - int(span[2]))
             if span and start >= stop:
-                return self._refuse(416, "InvalidRange")
+                return self.refuse(416, "InvalidRange")
             self.send_response(206 if span else 200)
             self.send_header("Content-Length", str(stop - start))
-            self.send_header("Accept-Ranges", "bytes")
-            self.send_header("ETag", _etag(status))
-            self.send_header("x-goog-generation", str(status.st_mtime_ns))
-            self.send_header("Last-Modified", self.date_time_string(status.st_mtime))
+            for name, value in self.object_headers(path, status).items():
+                self.send_header(name, value)
             if span:
                 self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{status.st_size}")
             self.end_headers()
@@ -239,13 +247,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         self.connection.shutdown(socket.SHUT_RDWR)
 
-    def _refuse(self, status: int, code: str) -> None:
-        self._reply(status, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>")
+    def refuse(self, status: int, code: str) -> None:
+        self.reply(status, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>")
 
-    def _reply(self, status: int, text: str) -> None:
+    def reply(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
         body = text.encode()
         self.send_response(status)
-        self.send_header("Content-Type", f"application/{'xml' if text[0] == '<' else 'json'}")
+        self.send_header("Content-Type", f"application/{'xml' if text[:1] == '<' else 'json'}")
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command != "HEAD":

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._storage.refusal import asked_wait_s
 from shardload._storage.secrets import scrub, shown_uri
 from shardload._storage.store import (
     Body,
@@ -34,7 +35,8 @@ class FilesystemStore(Store):
     retried_by_us = True
 
     def __init__(self, fs: Any, uri: str, options: Mapping[str, Any], **read_options: Any) -> None:
-        self.fs, self._uri, self._options, self._read_options = fs, uri, options, read_options
+        self.fs, self.uri, self._options, self._read_options = fs, uri, options, read_options
+        self.described: dict[File, Mapping[str, Any]] = {}  # what `stat` was told of each
 
     @contextmanager
     def translating(self, path: str) -> Iterator[None]:
@@ -44,10 +46,13 @@ class FilesystemStore(Store):
         except (ShardloadError, Transient):
             raise
         except Exception as error:
-            raise self._translate(self.name(path), error) from None
+            raise self.translate(self.name(path), error) from None
 
-    def _translate(self, name: str, error: Exception) -> Exception:
-        cause = scrub(f"{type(error).__name__}: {error}", self._uri, self._options)
+    def scrub(self, text: str) -> str:
+        return scrub(text, self.uri, self._options)
+
+    def translate(self, name: str, error: Exception) -> Exception:
+        cause = self.scrub(f"{type(error).__name__}: {error}")
         # fsspec's HTTP filesystem reports every failure as a missing file.
         reason = error.__cause__ or error
         response = getattr(reason, "response", None)
@@ -69,7 +74,8 @@ class FilesystemStore(Store):
         if isinstance(error, _MISTAKES):
             return ShardloadError(f"{name}: {cause}. Check the URI and storage_options.")
         if self.retried_by_us:
-            return Transient(cause)
+            headers = getattr(response, "headers", None) or getattr(reason, "headers", None)
+            return Transient(cause, wait_s=asked_wait_s(headers or {}))
         return IncompleteLoadError(f"{name}: {cause}. Check the store, then load again.")
 
     def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
@@ -81,7 +87,9 @@ class FilesystemStore(Store):
         if info["size"] is None:
             raise ignores_range(self.name(path))
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        return File(path, self.name(path), int(info["size"]), version), b""
+        file = File(path, self.name(path), int(info["size"]), version)
+        self.described[file] = info
+        return file, b""
 
     def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
         try:
@@ -118,4 +126,9 @@ class FilesystemStore(Store):
             entries = self.fs.ls(folder, detail=True)
         if not entries:
             raise not_found(self.name(folder))
-        return [e["name"].rpartition("/")[2] for e in entries if e["type"] != "directory"]
+        paths = ((entry["name"].strip("/"), entry["type"] == "directory") for entry in entries)
+        return [
+            path.rpartition("/")[2] + "/" * is_folder
+            for path, is_folder in paths
+            if path != folder.strip("/")  # the empty object that a console makes for a folder
+        ]

@@ -3,17 +3,23 @@
 A bearer token, not a signed URL: signing needs a private key, which most credentials lack.
 """
 
+import base64
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import gcsfs
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.transport.requests import Request as TokenRequest
 
 from shardload._base.config import Config
 from shardload._storage.filesystem import FilesystemStore
+from shardload._storage.refusal import Refusal
 from shardload._storage.signed import SignedStore
-from shardload._storage.store import Store, not_found
+from shardload._storage.store import NoChecksum, Store, Transient, denied, not_found
 from shardload._storage.transport import Transport
-from shardload._storage.web import Refusal, Request
+from shardload._storage.web import Request
+from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
 
@@ -30,9 +36,28 @@ class _SdkStore(FilesystemStore):
     def fetch(self, file: File, start: int, stop: int) -> bytes:
         return self.fs.cat_file(file.path, start=start, end=stop, generation=file.version or None)
 
+    def checksum(self, file: File) -> StoredChecksum:
+        if (info := self.described.get(file)) is None:
+            with self.translating(file.path):
+                self.fs.invalidate_cache()
+                info = self.fs.info(file.path, generation=file.version or None)
+        if not info.get("crc32c") or str(info.get("generation")) != file.version:
+            raise NoChecksum("GCS gives none for this generation")
+        return StoredChecksum.whole("GCS", "CRC-32C", file.size, base64.b64decode(info["crc32c"]))
+
+    def translate(self, name: str, error: Exception) -> Exception:
+        # gcsfs turns every failure to refresh a token into a 401.
+        reason = error if isinstance(error, GoogleAuthError) else error.__cause__
+        if not isinstance(reason, GoogleAuthError):
+            return super().translate(name, error)
+        cause = self.scrub(f"the token could not be refreshed: {reason.args[0]}")
+        # The metadata server's outages come as a RefreshError, caused by a TransportError.
+        is_outage = any(isinstance(e, TransportError) for e in (reason, reason.__cause__))
+        return Transient(cause) if reason.retryable or is_outage else denied(name, cause)
+
 
 class _TokenStore(SignedStore):
-    def request(self, path: str) -> Request:
+    def request(self, path: str, *, ranged: bool) -> Request:
         if not path.partition("/")[2]:
             raise not_found(self.name(path))
         headers: dict[str, str] = {}
@@ -40,8 +65,23 @@ class _TokenStore(SignedStore):
             self.sdk.fs.credentials.apply(headers)
             return Request(self.sdk.fs.url(path), headers)
 
-    def is_stale(self, refusal: Refusal) -> bool:
-        return refusal.status == 401 and self.sdk.fs.credentials.credentials is not None
+    @property
+    def _credentials(self) -> Any:
+        return self.sdk.fs.credentials.credentials
 
-    def renew(self, refusal: Refusal) -> None:
-        self.sdk.fs.credentials.credentials.token = None  # the next `apply` fetches a new one
+    def is_stale(self, refusal: Refusal) -> bool:
+        return refusal.status == 401 and self._credentials is not None
+
+    def renew(self) -> None:
+        # The old token stays if this fails: the user's own gcsfs may share these credentials.
+        with self.sdk.translating(self.sdk.uri), self.sdk.fs.credentials.lock:
+            self._credentials.refresh(TokenRequest())
+
+    def failure(self, path: str, refusal: Refusal) -> Exception:
+        try:
+            message = str(json.loads(refusal.text)["error"]["message"])
+        except (ValueError, KeyError, TypeError):  # a download's errors are bare text
+            message = "" if refusal.text.lstrip().startswith("<") else refusal.text
+        if token := getattr(self._credentials, "token", None):
+            message = message.replace(token, "***")
+        return refusal.error(self.name(path), self.sdk.scrub(message))

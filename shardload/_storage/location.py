@@ -12,6 +12,7 @@ import fsspec
 
 from shardload._base.config import Config
 from shardload._base.errors import ShardloadError
+from shardload._storage import arrow
 from shardload._storage.disk import DiskStore, FileObjectStore
 from shardload._storage.filesystem import FilesystemStore
 from shardload._storage.secrets import scrub, shown_uri
@@ -46,8 +47,8 @@ class Location:
         if hasattr(uri, "read"):
             return cls._of_handle(uri)
         if hasattr(uri, "filesystem") and hasattr(uri, "path"):
-            if uri.filesystem.type_name == "local":
-                return cls("file", os.path.abspath(uri.path))
+            if native := arrow.as_uri(uri.filesystem, uri.path):
+                return cls.of(native.uri, {**native.options, **(storage_options or {})})
             return cls("arrow", uri.path, arrow_filesystem=uri.filesystem)
         if hasattr(uri, "storage_options"):  # a universal_pathlib path
             return cls.of(str(uri), {**uri.storage_options, **(storage_options or {})})

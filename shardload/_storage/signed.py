@@ -5,15 +5,23 @@ import posixpath
 from shardload._storage.filesystem import FilesystemStore
 from shardload._storage.transport import Transport
 from shardload._storage.web import WebStore
+from shardload._types.checksum import StoredChecksum
+from shardload._types.manifest import File
 
 
 class SignedStore(WebStore):
+    # The SDKs replace a credential 45 s or more before its end, if they are asked by then.
+    request_lifetime_s = 30.0
+
     def __init__(self, sdk: FilesystemStore, transport: Transport) -> None:
         super().__init__(transport)
         self.sdk = sdk
 
     def name(self, path: str) -> str:
         return self.sdk.name(path)
+
+    def checksum(self, file: File) -> StoredChecksum:
+        return self._checksums.get(file) or self.sdk.checksum(file)
 
     def names_in(self, folder: str) -> list[str] | None:
         return self.sdk.names_in(folder)

@@ -3,20 +3,23 @@
 import logging
 import math
 import random
-import threading
 import time
 from collections.abc import Callable
+from threading import Event, Lock
 from typing import TypeVar
 
 from shardload._base.config import MIB, Config
+from shardload._base.errors import IncompleteLoadError
 from shardload._storage.location import Location
-from shardload._storage.store import Body, Stalled, Transient
+from shardload._storage.store import Body, NoChecksum, Stalled, Transient, changed
+from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
 log = logging.getLogger("shardload")
 T = TypeVar("T")
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
+_LONGEST_ASKED_WAIT_S = 300.0  # the Hub counts requests in windows of five minutes
 _UNMEASURED_PATIENCE_S = 1.0
 # A block may take this many times as long as recent ones before its read is made again.
 _SLOWNESS = 6
@@ -31,8 +34,8 @@ class Source:
         self.location, self.config = location, config
         self.bytes_read = self.requests = self.retries = 0
         self.latency_s = math.inf  # of the quickest answer so far
-        self._lock = threading.Lock()
-        self._interrupted = threading.Event()
+        self._lock = Lock()
+        self._interrupted = Event()
         self._seconds_per_mib: float | None = None
         self._jitter = random.Random()  # the caller may have seeded the global one
         self.store = self.attempt(location.name, lambda _: location.connect(config))
@@ -43,9 +46,22 @@ class Source:
     def __exit__(self, *_: object) -> None:
         self.store.close()
 
-    def stat(self, path: str, head_bytes: int) -> tuple[File, bytes]:
-        name = self.store.name(path)
-        return self.attempt(name, lambda patience_s: self.store.stat(path, head_bytes, patience_s))
+    def stat(self, path: str, head_bytes: int, *, for_checksum: bool = False) -> tuple[File, bytes]:
+        stat = self.store.stat_for_checksum if for_checksum else self.store.stat
+        return self.attempt(
+            self.store.name(path), lambda patience_s: stat(path, head_bytes, patience_s)
+        )
+
+    def checksum(self, file: File) -> StoredChecksum:
+        """The store's checksum of this version of the object, or else NoChecksum."""
+        try:
+            return self.attempt(file.name, lambda _: self.store.checksum(file))
+        except PermissionError:
+            raise NoChecksum("these credentials may not ask the store for one") from None
+        except FileNotFoundError:
+            raise changed(file, "replaced or deleted") from None
+        except IncompleteLoadError:
+            raise NoChecksum("the store kept failing when asked for one") from None
 
     def names_in(self, folder: str) -> list[str] | None:
         return self.attempt(self.store.name(folder), lambda _: self.store.names_in(folder))
@@ -78,11 +94,14 @@ class Source:
                         f"{name}: gave up after {failures + 1} tries; the last: {trouble}. Check "
                         "the store, the credentials and the network, or raise Config.retries."
                     ) from None
-                log.info("%s: %s; trying again", name, trouble)
+                asked_s = min(trouble.wait_s, _LONGEST_ASKED_WAIT_S)
+                level = logging.WARNING if asked_s > _LONGEST_BACKOFF_S else logging.INFO
+                when = f" in {asked_s:.0f} s, as the store asks" if asked_s else ""
+                log.log(level, "%s: %s; trying again%s", name, trouble, when)
                 stalls += isinstance(trouble, Stalled)
             self.count(retries=1)
             longest = min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(failures, 20))
-            self._interrupted.wait(self._jitter.uniform(0, longest))
+            self._interrupted.wait(asked_s + self._jitter.uniform(0, longest))
             failures += 1
         raise Interrupted
 

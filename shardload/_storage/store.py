@@ -4,19 +4,29 @@ import posixpath
 from abc import ABC, abstractmethod
 
 from shardload._base.errors import IncompleteLoadError, SourceChangedError
+from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
 
 class Transient(Exception):
-    """A failure worth another try. `final` is the error to raise once tries run out."""
+    """A failure worth another try, in no less than `wait_s`.
 
-    def __init__(self, cause: str, final: type[Exception] = IncompleteLoadError) -> None:
+    `final` is the error to raise once tries run out.
+    """
+
+    def __init__(
+        self, cause: str, final: type[Exception] = IncompleteLoadError, wait_s: float = 0.0
+    ) -> None:
         super().__init__(cause)
-        self.final = final
+        self.final, self.wait_s = final, wait_s
 
 
 class Stalled(Transient):
     """The store was too slow. The next try gets more time."""
+
+
+class NoChecksum(Exception):
+    """The store has no checksum of an object that we could use. The message says why."""
 
 
 class Body(ABC):
@@ -55,6 +65,16 @@ class Store(ABC):
     def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
         """The current version of `path`, and up to `head_bytes` of it if they come for free."""
 
+    def stat_for_checksum(
+        self, path: str, head_bytes: int, patience_s: float
+    ) -> tuple[File, bytes]:
+        """`stat`, in the way that spares a later `checksum` its request."""
+        return self.stat(path, head_bytes, patience_s)
+
+    def checksum(self, file: File) -> StoredChecksum:
+        """What the store keeps for this very version of the object, or else NoChecksum."""
+        raise NoChecksum("its store keeps none")
+
     @abstractmethod
     def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
         """Start to read a range that is not empty."""
@@ -64,7 +84,7 @@ class Store(ABC):
         """`path` as it may be shown."""
 
     def names_in(self, folder: str) -> list[str] | None:
-        """The files directly in `folder`; None if the store cannot list."""
+        """What is directly in `folder`, subfolders with a final "/". None if it cannot list."""
         return None
 
     def join(self, folder: str, name: str) -> str:
@@ -76,6 +96,9 @@ class Store(ABC):
 
     def confirm(self, file: File) -> None:  # noqa: B027 - only for stores that cannot pin a read
         """Raise if `file` may have changed under the reads so far."""
+
+    def warm_up(self, connections: int) -> None:  # noqa: B027
+        """Get ready for this many reads at once."""
 
     def interrupt(self) -> None:  # noqa: B027
         """Wake the threads that are waiting for this store."""
@@ -95,6 +118,7 @@ def not_found(name: str) -> FileNotFoundError:
 
 
 def denied(name: str, cause: str) -> PermissionError:
-    return PermissionError(
-        f"{name}: access denied ({cause}). Check the credentials and their right to read it."
-    )
+    advice = "Check the credentials and their right to read it."
+    if name.startswith(("s3", "gs", "gcs")):
+        advice += " Check the path too: without the right to list, a missing object looks the same."
+    return PermissionError(f"{name}: access denied ({cause}). {advice}")

@@ -1,17 +1,109 @@
-"""The built-in store, with one bucket and ways to fill it."""
+"""The built-in store, with one bucket, ways to fill it, and the checksums that real stores keep."""
 
+import base64
+import hashlib
 import os
+import socket
+import zlib
+from typing import NamedTuple
 
 import torch
+from awscrt import checksums
 
-from shardload._demo.store import BucketStore
+from shardload._demo.store import BucketStore, Handler, etag
+
+DIGESTS = {
+    "CRC32": lambda data: zlib.crc32(data).to_bytes(4, "big"),
+    "CRC32C": lambda data: checksums.crc32c(data).to_bytes(4, "big"),
+    "CRC64NVME": lambda data: checksums.crc64nvme(data).to_bytes(8, "big"),
+    "SHA1": lambda data: hashlib.sha1(data).digest(),
+    "SHA256": lambda data: hashlib.sha256(data).digest(),
+}
+
+
+class Kept(NamedTuple):
+    kind: str
+    value: str
+    parts: list[tuple[int, str]]  # each one's size and value, if it is composite
+
+
+def encoded(digest):
+    return base64.b64encode(digest).decode()
+
+
+class BucketHandler(Handler):
+    def route(self, path, query):
+        self.query = query
+        if not (self.server.intercept and self.server.intercept(self)):
+            self.answer(path, query)
+
+    def answer(self, path, query):
+        super().route(path, query)
+
+    def send_object(self, path):
+        kept = self.server.kept.get(path)
+        if self.headers["If-Match"] and not self.server.knows_if_match:
+            return self.refuse(501, "NotImplemented")
+        if "attributes" in self.query:
+            return self.list_parts(path, kept)
+        if "partNumber" in self.query:
+            return self.describe_part(path, kept)
+        if not self.headers["Range"]:
+            # Bytes that a client never takes would otherwise count, from our send buffer.
+            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 16)
+        return super().send_object(path)
+
+    def object_headers(self, path, status):
+        headers = super().object_headers(path, status)
+        if (kept := self.server.kept.get(path)) is None:
+            return headers
+        if "alt" in self.query:
+            if kept.kind == "CRC32C" and self.server.sends_goog_hash:
+                headers["x-goog-hash"] = f"crc32c={kept.value},md5=1B2M2Y8AsgTpgAmY7PhCfg=="
+        elif self.headers["x-amz-checksum-mode"] == "ENABLED" and not self.headers["Range"]:
+            suffix = f"-{len(kept.parts)}" if kept.parts else ""
+            headers[f"x-amz-checksum-{kept.kind.lower()}"] = kept.value + suffix
+            headers["x-amz-checksum-type"] = "COMPOSITE" if kept.parts else "FULL_OBJECT"
+        return headers
+
+    def describe(self, bucket, file):
+        kept = self.server.kept.get(file)
+        crc = {"crc32c": kept.value} if kept and kept.kind == "CRC32C" else {}
+        return super().describe(bucket, file) | crc
+
+    def list_parts(self, path, kept):
+        first, tag = int(self.headers["x-amz-part-number-marker"] or 0), f"Checksum{kept.kind}"
+        page = kept.parts[first : first + int(self.headers["x-amz-max-parts"] or 1000)]
+        parts = "".join(
+            f"<Part><PartNumber>{number}</PartNumber><Size>{size}</Size><{tag}>{value}</{tag}></Part>"
+            for number, (size, value) in enumerate(page, first + 1)
+        )
+        body = f"<ETag>{etag(path.stat())[1:-1]}</ETag><ObjectParts>{parts}</ObjectParts>"
+        self.reply(200, f"<GetObjectAttributesResponse>{body}</GetObjectAttributesResponse>")
+
+    def describe_part(self, path, kept):
+        size, value = kept.parts[int(self.query["partNumber"]) - 1]
+        self.send_response(206)
+        self.send_header("Content-Length", str(size))
+        self.send_header("ETag", etag(path.stat()))
+        self.send_header(f"x-amz-checksum-{kept.kind.lower()}", value)
+        self.end_headers()
 
 
 class Bucket(BucketStore):
+    """`intercept(request)` may answer a request itself, and then returns True."""
+
+    handler = BucketHandler
+
     def __init__(self, root, latency_s=0.0, bytes_per_s=0.0):
-        self.folder = root / "bucket"
+        self.folder = root.resolve() / "bucket"
         self.folder.mkdir(parents=True, exist_ok=True)
         super().__init__(root, latency_s, bytes_per_s)
+        self.RequestHandlerClass = self.handler
+        self.knows_if_match = True  # some look-alike stores do not
+        self.sends_goog_hash = True
+        self.intercept = None
+        self.kept = {}
 
     def put(self, name, content):
         """Replace the object in one step, as a real store does."""
@@ -21,8 +113,28 @@ class Bucket(BucketStore):
             draft.write_bytes(content)
         else:
             torch.save(content, draft)
+        self.kept.pop(path, None)
         os.replace(draft, path)
         return path
+
+    def keep_checksums(self, kind="CRC32C", part_bytes=None):
+        """Of every object as it is now. With `part_bytes` they are composite. GCS has CRC32C."""
+        digest = DIGESTS[kind]
+        for path in filter(os.path.isfile, self.folder.rglob("*")):
+            data, parts = path.read_bytes(), []
+            if part_bytes:
+                pieces = [data[at : at + part_bytes] for at in range(0, len(data), part_bytes)]
+                parts = [(len(piece), encoded(digest(piece))) for piece in pieces]
+                data = b"".join(map(digest, pieces))
+            self.kept[path] = Kept(kind, encoded(digest(data)), parts)
+
+    def flip_at_rest(self, name, offset):
+        """Change one bit, and neither the object's version nor its checksum."""
+        path = self.folder / name
+        before, data = path.stat(), bytearray(path.read_bytes())
+        data[offset] ^= 1
+        path.write_bytes(data)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def at(self, name, scheme="s3"):
         """The keywords that load `name`."""
