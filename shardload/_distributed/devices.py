@@ -33,11 +33,25 @@ def own_device(name: str, device: Device, ray_gpus: list[str] | None = None) -> 
     if index := torch.cuda.current_device():
         return torch.device("cuda", index)
     if ray_gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        index = visible.split(",").index(ray_gpus[0]) if visible else int(ray_gpus[0])
+        index = _index_of(name, ray_gpus[0])
     else:
         index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
     return torch.device("cuda", index)
+
+
+def _index_of(name: str, ray_gpu: str) -> int:
+    """Ray names a GPU as the machine does; torch counts those that are visible."""
+    # ROCm reads both variables, and HIP's wins. It is the one that Ray sets on AMD.
+    hip = torch.version.hip and os.environ.get("HIP_VISIBLE_DEVICES")
+    if not (listed := hip or os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return int(ray_gpu)
+    visible = [gpu.strip() for gpu in listed.split(",")]
+    if ray_gpu.strip() not in visible:
+        raise MismatchError(
+            f"{name}: Ray gave this worker GPU {ray_gpu}, but it can see only {listed}. "
+            f"Leave {'HIP' if hip else 'CUDA'}_VISIBLE_DEVICES to Ray, or pass device='cuda:N'."
+        )
+    return visible.index(ray_gpu.strip())
 
 
 def usable(name: str, device: torch.device, option: str) -> torch.device:

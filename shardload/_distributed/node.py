@@ -1,5 +1,6 @@
 """Where this process runs."""
 
+import math
 import os
 import socket
 import sys
@@ -7,6 +8,7 @@ import sys
 import psutil
 import torch
 
+from shardload._distributed import container
 from shardload._distributed.devices import Device, own_device
 from shardload._types.work import NodeInfo
 
@@ -14,7 +16,7 @@ from shardload._types.work import NodeInfo
 def this_node() -> NodeInfo:
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
-    return NodeInfo(socket.gethostname(), cores or 1)
+    return NodeInfo(socket.gethostname(), math.ceil(min(cores or 1, container.cpu_limit())))
 
 
 def this_device(name: str, device: Device) -> torch.device:

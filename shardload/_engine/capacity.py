@@ -3,10 +3,13 @@
 import psutil
 import torch
 
+from shardload._distributed import container
+
 
 def free_bytes(device: torch.device) -> int | None:
     if device.type == "cpu":
-        return psutil.virtual_memory().available + psutil.swap_memory().free
+        swap = psutil.swap_memory().free
+        return int(min(psutil.virtual_memory().available + swap, container.free_memory_bytes(swap)))
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
