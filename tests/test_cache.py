@@ -1,4 +1,6 @@
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -72,6 +74,17 @@ def test_tensors_do_not_travel_with_it(bucket, saved):
     cache = shardload.TensorCache()
     load(bucket, cache)
     assert len(pickle.dumps(cache)) < 200
+
+
+def test_an_unpickled_cache_is_shared_while_it_is_held_and_then_freed(bucket, saved):
+    sent = pickle.dumps(shardload.TensorCache())
+    received = pickle.loads(sent)
+    load(bucket, received)
+    assert pickle.loads(sent).nbytes == 80_400
+    still_there = weakref.ref(received)
+    del received
+    gc.collect()
+    assert still_there() is None
 
 
 def test_replicas_built_on_meta_share_their_weights(bucket):

@@ -2,8 +2,9 @@
 
 import threading
 import uuid
+import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +13,18 @@ from shardload._base.text import format_size, parse_size
 from shardload._types.manifest import File, Record
 from shardload._types.work import Demand
 
-# In a worker, the caches that drivers have sent to it.
-_received: dict[str, "TensorCache"] = {}
+# The caches that were unpickled in this process, for as long as something else holds them.
+_received: weakref.WeakValueDictionary[str, "TensorCache"] = weakref.WeakValueDictionary()
 
 
 class TensorCache:
     """Holds up to `max_bytes` of tensors, and drops the least recently used first.
 
-    Loads that hit it share memory: a change to one of their tensors shows in all of them.
+    Loads that hit it share memory: a change to one of their tensors shows in all of them. On the
+    caller's own Ray actors it keeps tensors in each, until it is cleared or dropped here.
+
+    Args:
+        max_bytes: The most to hold in each process, as a number or as text such as "16GiB".
     """
 
     def __init__(self, max_bytes: int | str = "16GiB") -> None:
@@ -30,6 +35,7 @@ class TensorCache:
         self._entries: OrderedDict[Hashable, tuple[torch.Tensor, str]] = OrderedDict()
         self._nbytes = 0
         self._lock = threading.Lock()
+        self._releases: dict[Hashable, Callable[[], object]] = {}
 
     @property
     def nbytes(self) -> int:
@@ -37,16 +43,26 @@ class TensorCache:
         return self._nbytes
 
     def clear(self) -> None:
+        """Drop every tensor, here and in the actors that hold some for this cache."""
         with self._lock:
+            releases, self._releases = self._releases, {}
             self._entries.clear()
             self._nbytes = 0
             self._id = self._id.partition("/")[0] + "/" + uuid.uuid4().hex
+        for release in releases.values():
+            release()
 
     def __repr__(self) -> str:
         return f"TensorCache({format_size(self._nbytes)} of {format_size(self._max_bytes)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._id, self._max_bytes)
+
+    def _when_released(self, holder: Hashable, release: Callable[[], object]) -> None:
+        """Call `release` once for each `holder`, when this cache is cleared or dropped."""
+        with self._lock:
+            if holder not in self._releases:
+                self._releases[holder] = weakref.finalize(self, release)
 
     def _get(self, key: Hashable) -> tuple[torch.Tensor, str] | None:
         with self._lock:

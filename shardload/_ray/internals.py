@@ -1,11 +1,16 @@
 """Every private Ray name that shardload uses. integration/test_ray_internals.py guards them."""
 
 import importlib
+import inspect
+import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ray
+
+_CLIENT = "ray.util.client.common"
 
 
 def _private(module: str, name: str) -> Any:
@@ -20,7 +25,32 @@ def _private(module: str, name: str) -> Any:
 
 def call_in(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     """Start `function(instance, *arguments)` in any actor, whatever its class."""
-    return actor.__ray_call__.remote(function, *arguments)
+    if isinstance(actor, ray.actor.ActorHandle):
+        return actor.__ray_call__.remote(function, *arguments)
+    # Ray Client's handle knows only the methods of the class as it was written.
+    method = _private(_CLIENT, "ClientRemoteMethod")
+    return method(actor, "__ray_call__", 1, inspect.signature(lambda *_: None)).remote(
+        function, *arguments
+    )
+
+
+def is_actor(value: object) -> bool:
+    if isinstance(value, ray.actor.ActorHandle):
+        return True
+    return _CLIENT in sys.modules and isinstance(value, _private(_CLIENT, "ClientActorHandle"))
+
+
+def weak_handle(actor: Any) -> Callable[[], Any]:
+    """Gives a handle later, or None, without keeping the actor alive until then."""
+    if not isinstance(actor, ray.actor.ActorHandle):
+        return weakref.ref(actor)
+    core = _private("ray._private.worker", "global_worker").core_worker
+    handle = core.get_actor_handle(actor._actor_id)
+    return lambda: handle
+
+
+def actor_id(actor: Any) -> str:
+    return actor._actor_id.hex()
 
 
 def started_cluster_address() -> str | None:

@@ -57,7 +57,7 @@ class RayWorld:
             raise ValueError("workers cannot read an open file; pass its path or URI")
         check_device(device)
         self._job, self._id = job, uuid.uuid4().hex
-        self._actors = actors_for(world, job.config, wants_gpus=str(device) not in ("cpu", "meta"))
+        self._actors = actors_for(world, job.config, device, job.cache)
         size = self.size = len(self._actors.handles)
         borrowed = not self._actors.are_ours
         self._setup = Setup(job.location, job.config, device, job.reading.checksum, size, borrowed)
@@ -70,8 +70,12 @@ class RayWorld:
         self._progress = Progress(False, 0)
         # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
         self._poll_s = max(0.1, size / 1000)
-        for rank in range(size):
-            self._issue(rank)
+        try:
+            for rank in range(size):
+                self._issue(rank)
+        except BaseException:
+            self._actors.release()
+            raise
 
     def load(self, selected: Selected, shares: list[Share], resolver: Resolver | None) -> Report:
         """With no `resolver`, nothing is built."""
@@ -114,7 +118,10 @@ class RayWorld:
                 rank, _ = self._calls.pop(call)
                 try:
                     self._take(rank, _value_of(call))
-                except (*_LOSSES, exceptions.GetTimeoutError) as error:
+                except exceptions.RayError as error:
+                    self._actors.raise_if_not_installed(rank, error)
+                    if not isinstance(error, (*_LOSSES, exceptions.GetTimeoutError)):
+                        raise
                     self._replace(rank, error)
                     limit = min(limit, _Stage.READ)
                 if self._stages[rank] < limit:
