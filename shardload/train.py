@@ -8,7 +8,7 @@ from typing import Any
 import ray.train
 import torch
 
-from shardload._api.load_into import load_into
+from shardload._api.load_into import Optimizers, load_into
 from shardload._api.load_shard import load_shard
 from shardload._base.errors import WorldError
 from shardload._engine.shard import Shard
@@ -21,7 +21,7 @@ __all__ = ["LoadCallback", "get_shard", "restore"]
 # These describe the first file. The run's own checkpoints are laid out as its loop saves them.
 _FOR_URI_ONLY = {
     *("storage_options", "include", "exclude", "strip_prefix", "add_prefix", "byteorder"),
-    *("key", "optimizer_key", "strict"),
+    *("key", "optimizer_key", "optimizer_uri", "strict"),
 }
 
 _installed: "LoadCallback | None" = None
@@ -30,8 +30,11 @@ _installed: "LoadCallback | None" = None
 class LoadCallback(internals.train_worker_callback()):  # type: ignore[misc]
     """For `RunConfig(callbacks=[...])`. Tells `restore` and `get_shard` what to load.
 
-    `filename` picks the file in a reported checkpoint that holds several. `options` are keywords
-    of `load_into` and `load_shard`.
+    Args:
+        uri: The checkpoint to start from, until the run has reported one of its own.
+        filename: The file to load in a reported checkpoint that holds several.
+        **options: Keywords of `load_into` and `load_shard`. Those that describe a file, such as
+            `key` and `storage_options`, apply to `uri` alone.
     """
 
     def __init__(
@@ -42,7 +45,11 @@ class LoadCallback(internals.train_worker_callback()):  # type: ignore[misc]
             raise TypeError(f"LoadCallback got the unexpected keyword {unknown[0]!r}")
         # Workers run in another directory, so a relative path is resolved now.
         location = Location.of(uri, options.pop("storage_options", None))
-        if location.handle is not None:
+        places = [location]
+        if options.get("optimizer_uri") is not None:
+            options["optimizer_uri"] = Location.of(options["optimizer_uri"])
+            places.append(options["optimizer_uri"])
+        if any(place.handle is not None for place in places):
             raise ValueError("workers cannot read an open file; pass its path or URI")
         self._location, self._filename, self._options = location, filename, options
 
@@ -58,18 +65,31 @@ class LoadCallback(internals.train_worker_callback()):  # type: ignore[misc]
 def restore(
     model: torch.nn.Module | Mapping[str, Any],
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     **options: Any,
 ) -> Restored:
-    """`load_into`, from the run's latest checkpoint or else from the callback's URI."""
-    location, defaults = _source(load_into)
+    """`load_into`, from the run's latest checkpoint or else from the callback's URI.
+
+    Args:
+        model: A module, wrapped or sharded or not, or a dict of tensors or DTensors.
+        optimizer: The optimizer to resume, or a list of them.
+        **options: Keywords of `load_into`. They override the callback's, and apply every time.
+    """
+    location, filename, defaults = _source(load_into)
+    defaults["filename"] = filename
+    if optimizer is None:
+        defaults.pop("optimizer_uri", None)
     return load_into(model, location, optimizer=optimizer, **{**defaults, **options})
 
 
 def get_shard(**options: Any) -> Shard:
-    """`load_shard`, from the run's latest checkpoint or else from the callback's URI."""
-    location, defaults = _source(load_shard)
-    return load_shard(location, **{**defaults, **options})
+    """`load_shard`, from the run's latest checkpoint or else from the callback's URI.
+
+    Args:
+        **options: Keywords of `load_shard`. They override the callback's, and apply every time.
+    """
+    location, filename, defaults = _source(load_shard)
+    return load_shard(location.child(filename) if filename else location, **{**defaults, **options})
 
 
 def _keywords(function: Callable[..., Any]) -> set[str]:
@@ -77,7 +97,8 @@ def _keywords(function: Callable[..., Any]) -> set[str]:
     return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
 
 
-def _source(function: Callable[..., Any]) -> tuple[Any, dict[str, Any]]:
+def _source(function: Callable[..., Any]) -> tuple[Any, str | None, dict[str, Any]]:
+    """Where to load from, which file there, and with which keywords."""
     if (callback := _installed) is None:
         raise WorldError(
             "restore and get_shard work only in a Ray Train worker whose run has "
@@ -85,8 +106,9 @@ def _source(function: Callable[..., Any]) -> tuple[Any, dict[str, Any]]:
         )
     if ray.train.get_context().get_world_size() > 1 and not torch.distributed.is_initialized():
         raise WorldError("the workers have no process group to share a load; use TorchTrainer.")
-    location, keywords = callback._location, _keywords(function)
+    location, filename, keywords = callback._location, None, _keywords(function)
     if (latest := ray.train.get_checkpoint()) is not None:
-        location, keywords = Location.of(latest), keywords - _FOR_URI_ONLY
-        location = location.child(callback._filename) if callback._filename else location
-    return location, {name: value for name, value in callback._options.items() if name in keywords}
+        location, filename = Location.of(latest), callback._filename
+        keywords -= _FOR_URI_ONLY
+    options = {name: value for name, value in callback._options.items() if name in keywords}
+    return location, filename, options

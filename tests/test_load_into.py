@@ -1,36 +1,15 @@
-"""`load_into` in one process: finding, matching, hooks and optimizers."""
+"""`load_into` in one process: finding, matching and hooks."""
 
 import copy
-import io
 
 import pytest
 import torch
 from torch import nn
 
 import shardload
-from tests.support.cases import big_endian, save
-from tests.support.compare import assert_same
-
-
-def net(width=6):
-    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 2))
-
-
-def trained(model, optimizer, steps=2):
-    for step in range(steps):
-        optimizer.zero_grad()
-        model(torch.arange(12.0).view(3, 4) + step).square().sum().backward()
-        optimizer.step()
-    return model, optimizer
-
-
-def into(model, saved, **options):
-    data = saved if isinstance(saved, bytes) else save(saved)
-    return shardload.load_into(model, io.BytesIO(data), **{"device": "cpu", **options})
-
-
-def same_state(left, right):
-    assert_same(dict(left.state_dict()), dict(right.state_dict()))
+from tests.support.cases import big_endian, flip, save
+from tests.support.compare import assert_same, raw
+from tests.support.training import into, net, same_state
 
 
 def prefixed(prefix, state):
@@ -217,83 +196,6 @@ def test_autograd_notices_the_overwrite():
         loss.backward()
 
 
-def two_groups(model, kind=torch.optim.AdamW, named=False, **options):
-    params = list(model.named_parameters())
-    groups = [[(n, p) if named else p for n, p in params if (p.dim() > 1) == big] for big in (1, 0)]
-    return kind([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], **options)
-
-
-@pytest.mark.parametrize("named", [False, True])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9}), (torch.optim.Adafactor, {})],
-)
-def test_training_goes_on_as_if_unbroken(kind, options, device, named):
-    source = net()
-    optimizer = trained(source, two_groups(source, kind, named, lr=0.01, **options))[1]
-    extra = {"step": 2, "rng": torch.get_rng_state(), "scheduler": {"last_epoch": 2}}
-    saved = {"model": source.state_dict(), "optimizer": optimizer.state_dict(), **extra}
-    model = net().to(device)
-    resumed = two_groups(model, kind, lr=5.0, **options)
-    assert_same(into(model, saved, optimizer=resumed).extra, extra)
-    same_state(trained(model, resumed)[0], trained(source, optimizer)[0])
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda m: torch.optim.AdamW(m.parameters()), "2 parameter groups, not 1"),
-        (lambda m: two_groups(m, torch.optim.SGD), "another kind"),
-        (
-            lambda m: torch.optim.AdamW(
-                {"params": g["params"][::-1]} for g in two_groups(m).param_groups
-            ),
-            "shape",
-        ),
-    ],
-)
-def test_an_optimizer_that_does_not_fit(make, message):
-    source, model = net(), net()
-    optimizer = trained(source, two_groups(source))[1]
-    before = copy.deepcopy(model)
-    with pytest.raises(shardload.MismatchError, match=message):
-        into(model, {"m": source.state_dict(), "o": optimizer.state_dict()}, optimizer=make(model))
-    with pytest.raises(shardload.MismatchError, match="no optimizer state"):
-        into(model, source.state_dict(), optimizer=make(model))
-    same_state(model, before)
-
-
-def test_indices_follow_the_saved_models_order():
-    def make(order, sizes):
-        return nn.ParameterDict([(name, nn.Parameter(torch.randn(sizes[name]))) for name in order])
-
-    def resume(sizes):
-        source, model = make("ab", sizes), make("ba", sizes)
-        optimizer = torch.optim.Adam(source.parameters())
-        sum(p.square().sum() for p in source.parameters()).backward()
-        optimizer.step()
-        resumed = torch.optim.Adam(model.parameters())
-        into(model, {"m": source.state_dict(), "o": optimizer.state_dict()}, optimizer=resumed)
-        assert torch.equal(
-            resumed.state[model["a"]]["exp_avg"], optimizer.state[source["a"]]["exp_avg"]
-        )
-
-    resume({"a": 2, "b": 3})
-    with pytest.raises(shardload.MismatchError, match="indices are ambiguous"):
-        resume({"a": 2, "b": 2})
-
-
-def test_several_optimizers_need_a_key_and_unused_state_is_not_read():
-    source, model = net(600), net(600)
-    optimizer = trained(source, two_groups(source))[1]
-    saved = {"state_dict": source.state_dict(), "optimizer_states": [optimizer.state_dict()] * 2}
-    with pytest.raises(shardload.MismatchError, match="optimizer_key="):
-        into(model, saved, optimizer=two_groups(model))
-    full = into(model, saved, optimizer=two_groups(model), optimizer_key="optimizer_states.1")
-    assert into(model, saved).report.bytes_read < full.report.bytes_read / 2
-
-
 def test_a_recurrent_model_on_meta():
     source, model, batch = nn.LSTM(3, 3), nn.LSTM(3, 3, device="meta"), torch.randn(2, 3)
     into(model, source.state_dict())
@@ -318,3 +220,164 @@ def test_a_model_made_in_inference_mode():
 def test_a_file_with_no_weights_for_a_model(saved, message):
     with pytest.raises(shardload.MismatchError, match=message):
         into(nn.Linear(2, 2), saved)
+
+
+def test_a_hook_that_wraps_a_value_gets_the_real_one():
+    def wrap(module, state, prefix, *_):
+        state[f"{prefix}weight"] = nn.Parameter(state[f"{prefix}weight"])
+
+    source, model = net(), net()
+    model[2].register_load_state_dict_pre_hook(wrap)
+    into(model, source.state_dict())
+    same_state(model, source)
+
+
+def test_hooks_on_many_modules_share_one_read(bucket):
+    source, model = (nn.Sequential(*(nn.Linear(64, 64) for _ in range(40))) for _ in range(2))
+    for layer in model:
+        layer.register_load_state_dict_pre_hook(lambda m, state, at, *_: state[f"{at}bias"].sum())
+    bucket.put("x.pt", source.state_dict())
+    shardload.load_into(model, **bucket.at("x.pt"))
+    same_state(model, source)
+    assert bucket.take_counts()["requests"] < 10
+
+
+class Transposed(nn.Linear):
+    def load_state_dict(self, state):
+        super().load_state_dict({**state, "weight": state["weight"].t()})
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, torch.compile, nn.DataParallel])
+def test_a_models_own_load_state_dict_runs(wrap):
+    source, model = nn.Linear(4, 4), Transposed(4, 4)
+    assert into(wrap(model), {**source.state_dict(), "step": 3}).extra == {"step": 3}
+    assert torch.equal(model.weight, source.weight.t())
+
+
+def test_a_model_whose_state_dict_nests_and_holds_its_optimizer():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net()
+            self.adam = torch.optim.Adam(self.net.parameters(), lr=torch.rand(()).item())
+
+        def state_dict(self):
+            return {"net": self.net.state_dict(), "adam": self.adam.state_dict()}
+
+        def load_state_dict(self, state):
+            self.net.load_state_dict(state["net"])
+            self.adam.load_state_dict(state["adam"])
+
+    source, model = Agent(), Agent()
+    into(model, {"agent": source.state_dict()})
+    same_state(model, source)
+
+
+def test_extra_state_that_rebuilds_a_child():
+    class Classifier(nn.Module):
+        def get_extra_state(self):
+            return self.head.out_features
+
+        def set_extra_state(self, classes):
+            self.head = nn.Linear(4, classes)
+
+    model, head = Classifier(), nn.Linear(4, 3)
+    into(model, {"_extra_state": 3, **prefixed("head.", head.state_dict())})
+    same_state(model.head, head)
+
+
+def test_a_hook_that_writes_to_a_later_module_is_overwritten_as_in_torch():
+    source, model = (nn.ModuleDict({"online": net(), "target": net()}) for _ in range(2))
+
+    def synchronize(online, _):
+        model.target.load_state_dict(online.state_dict())
+
+    model.online.register_load_state_dict_post_hook(synchronize)
+    into(model, source.state_dict())
+    same_state(model, source)
+
+
+def test_a_refusal_says_truly_whether_the_model_has_changed():
+    model = net()
+    model[2].register_load_state_dict_pre_hook(lambda *_: None)
+    before, saved = copy.deepcopy(model), net().state_dict()
+    with pytest.raises(shardload.MismatchError, match="is unchanged"):
+        into(model, saved | {"0.bias": torch.ones(1)})
+    same_state(model, before)
+    with pytest.raises(shardload.MismatchError, match=r"2\.bias.*partly overwritten"):
+        into(model, saved | {"2.bias": torch.ones(1)})
+    assert torch.equal(model[0].weight, saved["0.weight"])
+
+
+def test_a_hook_cannot_change_the_cache(tmp_path):
+    torch.save({"weight": torch.ones(1, 1)}, tmp_path / "x.pt")
+    cache = shardload.TensorCache("1MiB")
+    for _ in range(2):
+        model = nn.Linear(1, 1, bias=False)
+        model.register_load_state_dict_pre_hook(lambda m, state, *_: state["weight"].mul_(2))
+        shardload.load_into(model, tmp_path / "x.pt", cache=cache)
+        assert model.weight.item() == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_torch_set_to_swap_parameters(device):
+    source, model = net(), net().to(device)
+    model[1].register_load_state_dict_pre_hook(lambda *_: None)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        into(model, source.state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    same_state(model, source)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_scripted_and_quantized_models():
+    def quantized():
+        return torch.ao.quantization.quantize_dynamic(net().eval())
+
+    batch = torch.randn(3, 4)
+    for source, model in (net().eval(), torch.jit.script(net().eval())), (quantized(), quantized()):
+        into(model, source.state_dict())
+        assert torch.equal(model(batch), source(batch))
+
+
+def test_parameters_tied_by_their_storage_need_one_name():
+    source, model = tied(), tied()
+    model[1].weight = nn.Parameter(model[0].weight.data)
+    assert into(model, {"0.weight": source[0].weight, "1.bias": source[1].bias}).missing == []
+    same_state(model, source)
+
+
+@pytest.mark.parametrize("padding", [1, 1000])
+def test_damage_in_a_tied_view_of_a_padded_storage(padding):
+    flat = torch.randn(20 + padding)
+    views = [flat[:15].view(5, 3), flat[:15].view(5, 3), flat[15:20]]
+    data = save(dict(zip(tied().state_dict(), views, strict=True)))
+    assert into(tied(), data).report.checksum == "verified"
+    with pytest.raises(shardload.CorruptCheckpointError):
+        into(tied(), flip(data, raw(flat[:4])))
+
+
+@pytest.mark.parametrize(("unused", "checksum"), [(10, "verified"), (10_000, "partial")])
+def test_a_storage_is_checked_unless_most_of_it_is_unwanted(unused, checksum):
+    flat = torch.randn(100 + unused)
+    saved = {"a": flat[:100], "b": torch.ones(1), "unused": flat[100:]}
+    restored = into({"a": torch.zeros(100), "b": torch.zeros(1)}, saved, strict=False)
+    assert restored.report.checksum == checksum
+
+
+@pytest.mark.parametrize(
+    ("device", "edit", "advice"),
+    [
+        ("cpu", lambda s: {k: v for k, v in s.items() if k != "2.bias"}, r"2\.9% of its values"),
+        ("meta", lambda s: {k: v for k, v in s.items() if k != "2.bias"}, "on a real device"),
+        ("cpu", lambda s: s | {"2.bias": torch.ones(9)}, "exclude="),
+        ("cpu", lambda s: {"2.bias": s["2.bias"]}, None),
+        ("cpu", lambda s: net(7).state_dict(), None),
+    ],
+)
+def test_strict_false_is_advised_only_where_most_of_the_model_would_load(device, edit, advice):
+    with pytest.raises(shardload.MismatchError, match=advice) as raised:
+        into(net().to(device), edit(net().state_dict()))
+    assert ("strict=False" in str(raised.value)) == bool(advice)

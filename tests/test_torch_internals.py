@@ -38,8 +38,24 @@ def test_placements():
     assert torch_internals.strided_shard_factor(Shard(0)) is None
 
 
-def test_a_modules_own_load_step():
-    layer, problems = torch.nn.Linear(1, 1), ([], [], [])
-    torch_internals.load_own_state(layer, {"a.bias": torch.ones(1), "a.x": 0}, "a.", {}, problems)
-    assert (layer.bias.item(), problems) == (1, (["a.weight"], ["a.x"], []))
+def test_a_modules_own_tensors_and_children():
+    layer = torch.nn.BatchNorm1d(1, affine=False)
+    layer.register_buffer("transient", torch.ones(1), persistent=False)
+    assert list(torch_internals.own_tensors(layer)) == list(layer.state_dict())
     assert list(torch_internals.child_modules(torch.nn.Sequential(layer, layer))) == ["0", "1"]
+
+
+def test_torchs_own_load_hooks_are_told_from_others():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    lazy, wrapper = torch.nn.LazyLinear(1), checkpoint_wrapper(torch.nn.Linear(1, 1))
+    assert list(map(torch_internals.is_activation_wrapper, (lazy, wrapper))) == [False, True]
+    assert not any(map(torch_internals.has_custom_pre_hook, (lazy, wrapper)))
+    lazy.register_load_state_dict_pre_hook(print)
+    lazy.register_load_state_dict_post_hook(print)
+    assert torch_internals.has_custom_pre_hook(lazy) and torch_internals.has_custom_post_hook(lazy)
+
+
+def test_tensor_classes_with_operators_of_their_own():
+    kinds = torch.Tensor, torch.nn.Parameter, type("Traced", (torch.Tensor,), {})
+    assert list(map(torch_internals.has_own_operators, kinds)) == [False, False, True]

@@ -1,6 +1,7 @@
 """`load_into`: fills a model and its optimizer, on every rank of a process group."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,15 +15,19 @@ from shardload._engine.job import Job
 from shardload._engine.progress import ProgressOption
 from shardload._model.restoration import Goal, Restored, restore
 from shardload._planning.selection import Globs
+from shardload._storage.location import Location
+
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 def load_into(
     model: torch.nn.Module | Mapping[str, Any],
     uri: Uri | Any,
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     key: str | None = None,
-    optimizer_key: str | None = None,
+    optimizer_key: str | Sequence[str | None] | None = None,
+    optimizer_uri: Uri | Any = None,
     strict: bool = True,
     filename: str | None = None,
     group: Any = None,
@@ -41,17 +46,50 @@ def load_into(
 ) -> Restored:
     """Fill a model, or a dict of tensors, and its optimizer in place, however they are sharded.
 
-    `uri` may also be a `ray.train.Checkpoint`. `device` is where tensors on `meta` go. A mismatch
-    changes nothing, but a failure during the read leaves the model partly overwritten.
+    The result is that of `load_state_dict(torch.load(...))`. Every rank of the group must make the
+    call. A mismatch says whether the model is unchanged; a failure during the read leaves it
+    partly overwritten.
+
+    Args:
+        model: A module, wrapped or sharded or not, or a dict of tensors or DTensors.
+        uri: The checkpoint: a path, URI, seekable binary file or `ray.train.Checkpoint`.
+        optimizer: The optimizer to resume, or a list of them.
+        key: Where the model is in the saved object, such as "ema". None finds the best fit.
+        optimizer_key: Where the optimizer is, if several fit. For a list, a list of keys.
+        optimizer_uri: The optimizer's own file. If the checkpoint has no optimizer and `uri` is a
+            folder, the file that Transformers' Trainer or Accelerate leaves in it is found unaided.
+            Filters and prefixes do not apply to it.
+        strict: Whether missing and unexpected names are errors. Wrong shapes always are.
+        filename: The file to load, if `uri` is a folder that holds several.
+        group: The process group whose ranks share the read. None is the default group, if any.
+        storage_options: Credentials and settings of the store, as fsspec takes them.
+        device: Where tensors on `meta` go. "auto" is this rank's GPU, or else the CPU. A DTensor
+            goes where its mesh or its FSDP offload policy says.
+        include: Globs of the saved names to load. None loads all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Removed from the saved names that start with it.
+        add_prefix: Then put before every saved name.
+        byteorder: The file's byte order, "little" or "big", where it does not say.
+        weights_only: False lets the checkpoint run code. Only for files that you trust.
+        checksum: Whether to check the stored checksums.
+        cache: A `TensorCache` to read through. Not together with `optimizer`.
+        progress: True for a bar, False for none, or a function of the bytes done and in all. None
+            shows a bar on a terminal.
+        config: Limits and tuning.
+
+    Returns:
+        The rest of the saved object, the names that did not match, and the report.
     """
     channel = channel_for(group)
 
-    def start() -> Job:
+    def start() -> tuple[Job, Goal]:
         if not isinstance(model, torch.nn.Module | Mapping):
             raise TypeError("load_into takes a module or a dict of tensors first, then the uri")
         if cache is not None and optimizer is not None:
             raise ValueError("training would change the cached tensors; drop cache= or optimizer=")
-        return make_job(
+        if optimizer_uri is not None and optimizer is None:
+            raise ValueError("optimizer_uri= needs the optimizer to fill; pass optimizer= too")
+        job = make_job(
             uri,
             filename=filename,
             storage_options=storage_options,
@@ -66,6 +104,29 @@ def load_into(
             cache=cache,
             progress=progress,
         )
+        folder = Location.of(uri, storage_options)
+        elsewhere = (
+            None if optimizer_uri is None else _beside(folder, optimizer_uri, storage_options)
+        )
+        optimizers = _with_keys(optimizer, optimizer_key)
+        return job, Goal(model, key, strict, device, optimizers, elsewhere, folder)
 
-    goal = Goal(model, optimizer, key, optimizer_key, strict, device)
-    return restore(channel, channel.together(start), goal)
+    return restore(channel, *channel.together(start))
+
+
+def _beside(checkpoint: Location, uri: Any, storage_options: StorageOptions) -> Location:
+    """The checkpoint's `storage_options` apply, unless they are another kind of store's."""
+    location = Location.of(uri)
+    if location.scheme != checkpoint.scheme:
+        return location if checkpoint.options else Location.of(uri, storage_options)
+    return replace(location, options={**checkpoint.options, **location.options})
+
+
+def _with_keys(optimizer: Any, key: Any) -> list[tuple[torch.optim.Optimizer, str | None]]:
+    if optimizer is None:
+        return []
+    optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    keys = key if isinstance(key, list | tuple) else [key] * len(optimizers)
+    if len(keys) != len(optimizers):
+        raise ValueError(f"optimizer_key has {len(keys)} keys for {len(optimizers)} optimizers")
+    return list(zip(optimizers, keys, strict=True))

@@ -57,10 +57,6 @@ def strided_shard_factor(placement: object) -> int | None:
     return int(placement.split_factor) if isinstance(placement, _StridedShard) else None
 
 
-def tensors_in(arguments: Any) -> list[torch.Tensor]:
-    return [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
-
-
 def nested_layout(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The sizes, strides and offsets of a strided nested tensor's members."""
     sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
@@ -77,18 +73,90 @@ def child_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def load_own_state(
-    module: torch.nn.Module,
-    state: dict[str, Any],
-    prefix: str,
-    metadata: dict[str, Any],
-    problems: tuple[list[str], list[str], list[str]],
-) -> None:
-    """One module's step of `load_state_dict`. `problems` is (missing, unexpected, errors)."""
-    module._load_from_state_dict(state, prefix, metadata, True, *problems)
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and persistent buffers that a module loads itself, in torch's order."""
+    for hook in module._load_state_dict_pre_hooks.values():
+        if _origin(hook) == _FSDP_RESHARDS:  # after a forward pass, it may hold gathered copies
+            hook()
+    transient = module._non_persistent_buffers_set
+    buffers = ((name, b) for name, b in module._buffers.items() if name not in transient)
+    return {name: t for name, t in (*module._parameters.items(), *buffers) if t is not None}
 
 
-def run_load_post_hooks(module: torch.nn.Module, missing: list[str], unexpected: list[str]) -> None:
-    keys = torch.nn.modules.module._IncompatibleKeys(missing, unexpected)
+def load_step(module: torch.nn.Module) -> object:
+    """The function that does one module's step of `load_state_dict`."""
+    return getattr(module._load_from_state_dict, "__func__", None)
+
+
+PLAIN_STEP = torch.nn.Module._load_from_state_dict
+BATCH_NORM_STEP = torch.nn.BatchNorm1d._load_from_state_dict
+INSTANCE_NORM_STEP = torch.nn.InstanceNorm1d._load_from_state_dict
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_FSDP_RESHARDS = f"{_FSDP}._fsdp_param_group.FSDPParamGroup._register_state_dict_hooks"
+_FSDP_REPADS = f"{_FSDP}._fsdp_param.FSDPParam.__init__"
+_MATERIALIZES = "torch.nn.modules.lazy.LazyModuleMixin._lazy_load_hook"
+_ADDS_WRAPPER_NAME = (
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+    ".ActivationWrapper._pre_load_state_dict_hook"
+)
+
+
+def _origin(hook: Any) -> str:
+    """Where a hook was defined. Some of torch's are closures, so identity cannot tell."""
+    if isinstance(hook, torch.nn.modules.module._WrappedHook):
+        hook = hook.hook
+    name = getattr(hook, "__qualname__", "").partition(".<locals>")[0]
+    return f"{getattr(hook, '__module__', '')}.{name}"
+
+
+def has_custom_pre_hook(module: torch.nn.Module) -> bool:
+    known = _FSDP_RESHARDS, _MATERIALIZES, _ADDS_WRAPPER_NAME
+    return any(_origin(hook) not in known for hook in module._load_state_dict_pre_hooks.values())
+
+
+def has_custom_post_hook(module: torch.nn.Module) -> bool:
+    hooks = module._load_state_dict_post_hooks.values()
+    return any(_origin(hook) != _FSDP_REPADS for hook in hooks)
+
+
+def is_activation_wrapper(module: torch.nn.Module) -> bool:
+    """Such a wrapper leaves the name of its one child out of the state dict."""
+    hooks = module._load_state_dict_pre_hooks.values()
+    return any(_origin(hook) == _ADDS_WRAPPER_NAME for hook in hooks)
+
+
+def run_load_post_hooks(module: torch.nn.Module) -> None:
     for hook in module._load_state_dict_post_hooks.values():
-        hook(module, keys)
+        hook(module, torch.nn.modules.module._IncompatibleKeys([], []))
+
+
+def has_load_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks)
+
+
+def has_own_operators(kind: type[torch.Tensor]) -> bool:
+    """Whether a tensor class may give `copy_` another meaning."""
+    return kind is not torch.Tensor and not (
+        kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and kind.copy_ is torch.Tensor.copy_
+    )
+
+
+def offloaded_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Those of one FSDP2 module's shards that its `CPUOffloadPolicy` keeps on the CPU."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return [p.sharded_param for group in groups for p in group.fsdp_params if p.offload_to_cpu]
+
+
+def dtensor_over(local: torch.Tensor, mesh: Any, placements: Any, like: torch.Tensor) -> Any:
+    """Unlike `DTensor.from_local`, leaves `local` on its device. `like` has the global shape."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(like.shape, like.stride(), local.dtype)
+    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)

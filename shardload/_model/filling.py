@@ -1,35 +1,49 @@
-"""Collects what a restore reads, and where each part of it goes."""
+"""Collects what a restore wants from one checkpoint, and has the engine read it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from shardload._base import torch_internals
+from shardload._distributed.channel import Channel
+from shardload._distributed.devices import CPU
+from shardload._engine import collective
 from shardload._engine.allocation import Allocation
 from shardload._engine.job import Job
-from shardload._engine.memory import CPU
-from shardload._model.layout import Layout, is_dtensor, local_of
+from shardload._engine.report import Report, overall
+from shardload._formats.naming import name_tensors
+from shardload._model.layout import Layout
 from shardload._planning.blocks import Blocks
-from shardload._planning.selection import Selected, records_under
+from shardload._planning.selection import records_under
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
-from shardload._types.geometry import Box
-from shardload._types.manifest import TensorInfo
-from shardload._types.tree import Dense
+from shardload._types.geometry import merge_spans
+from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.tree import Dense, View, pieces_of
 from shardload._types.work import Share, Target
 
 
 class Filling:
-    def __init__(self, job: Job, selected: Selected, resolver: Resolver) -> None:
-        self._job, self._selected, self._resolver = job, selected, resolver
+    """Every rank of the channel makes one, adds what it wants, and calls `read`."""
+
+    def __init__(self, channel: Channel, job: Job) -> None:
+        self._channel, self.job = channel, job
+        self.manifest = manifest = collective.shared_manifest(channel, job)
+        self.uri = manifest.uri
+        self.selected = channel.together(lambda: job.select(manifest))
+        self._resolver = Resolver(manifest.uri, job.reading.weights_only)
         self._share = Share()
         self._devices: list[torch.device] = []
         self._given: dict[int, torch.Tensor] = {}
         self._whole: list[TensorInfo] = []
         self._used: set[Dense] = set()
+        self.targets: list[torch.Tensor] = []  # once read
+
+    def tensors_in(self, node: Any) -> list[TensorInfo]:
+        return list(name_tensors(self.uri, node, self.job.config).values())
 
     def add(
         self,
@@ -49,57 +63,86 @@ class Filling:
             self._given[target] = local
         return target
 
-    def add_whole(self, tensors: Iterable[TensorInfo]) -> None:
-        """Ask for tensors as they were saved, on the CPU."""
-        self._whole += tensors
+    def add_whole(self, node: Any) -> None:
+        """Ask for the tensors under `node` as they were saved, on the CPU."""
+        self._whole += self.tensors_in(node)
 
-    def prepare(self) -> tuple[Allocation, frozenset[int]]:
-        """The intake, and the records that hold a tensor which this rank does not use."""
-        manifest, share = self._selected.manifest, self._share
-        self._used.update(part for info in self._whole for part in info.parts)
-        unused = (t for t in manifest.tensors.values() if not self._used.issuperset(t.parts))
-        skipped = records_under(unused)
+    def read(self) -> Report:
+        device = str(self._devices[0] if self._devices else CPU)
+        allocation, skipped = self._channel.together(self._allocate)
+        report = collective.fill(
+            self._channel, self.job, self.manifest, allocation, skipped, device
+        )
+        self.targets = list(allocation.targets)
+        return report
+
+    def builder(self) -> Builder:
+        """Builds the nodes that were asked for whole."""
+        return Builder(self._resolver, self._share.slots, self.targets, CPU)
+
+    def _allocate(self) -> tuple[Allocation, frozenset[int]]:
+        manifest, share = self.manifest, self._share
         # A record that also holds other tensors, sharded or unused, is not mirrored whole.
         whole = {part for info in self._whole for part in info.parts}
         others = (t for t in manifest.tensors.values() if not whole.issuperset(t.parts))
-        divided = replace(self._selected, skipped=records_under(others))
+        divided = replace(self.selected, skipped=records_under(others))
         Blocks(divided, self._whole, math.inf).mirror(self._whole, share)
         devices = self._devices + [CPU] * (len(share.demand.targets) - len(self._devices))
-        use = self._job.cache_use(manifest)
-        self._allocation = Allocation(
+        use = self.job.cache_use(manifest)
+        allocation = Allocation(
             manifest.uri, share.demand, devices, use, given=self._given, resizable=True
         )
-        return self._allocation, skipped
-
-    def target(self, index: int) -> torch.Tensor:
-        return self._allocation.targets[index]
-
-    def builder(self) -> Builder:
-        return Builder(self._resolver, self._share.slots, self._allocation.targets, CPU)
+        return allocation, _mostly_unused_records(manifest, self._used | whole)
 
 
-def adopt(destination: Any, local: torch.Tensor, layout: Layout) -> None:
-    """Give a `meta` tensor real memory. It stays the same object, so ties and optimizers hold."""
-    real = layout.wrap(local)
-    if isinstance(destination, torch.nn.Parameter):
-        real = torch.nn.Parameter(real, destination.requires_grad)
-    else:
-        real.requires_grad_(destination.requires_grad)
-    if not is_dtensor(destination):
-        torch_internals.swap_contents(destination, real)
-        return
-    real.__dict__.update(destination.__dict__)
-    torch.utils.swap_tensors(destination, real)
+def any_rank(channel: Channel, says: bool) -> bool:
+    return channel.vote(busy=says).busy > 0
 
 
-@torch.no_grad()
-def copy_whole(destination: torch.Tensor, source: torch.Tensor, layout: Layout) -> None:
-    """Copy this rank's part of a tensor that is already in memory."""
-    if destination.is_meta:
-        blank = torch.empty(layout.local_shape, dtype=destination.dtype, device=layout.device)
-        adopt(destination, blank, layout)
-    if is_dtensor(source) or not is_dtensor(destination):
-        destination.copy_(source)
-        return
-    for box, origin in layout.boxes:
-        local_of(destination)[Box(origin, box.shape).slices].copy_(source[box.slices])
+def joined(first: Report, last: Report) -> Report:
+    """One report, under the name of `last`, for two loads that the same call made in turn."""
+    counts = ("bytes_read", "requests", "retries")
+    times = ("seconds", "read_s", "check_s", "place_s", "exchange_s")
+
+    def sums(a: object, b: object, fields: Iterable[str]) -> dict[str, Any]:
+        return {name: getattr(a, name) + getattr(b, name) for name in fields}
+
+    ranks = zip(first.ranks, last.ranks, strict=True)
+    return replace(
+        last,
+        checksum=overall({first.checksum, last.checksum}),
+        ranks=tuple(replace(b, **sums(a, b, (*counts, *times))) for a, b in ranks),
+        _traces=tuple([*a, *b] for a, b in zip(first._traces, last._traces, strict=True)),
+        unchecked=tuple(dict.fromkeys((*last.unchecked, *first.unchecked))),
+        **sums(first, last, counts),
+    )
+
+
+def _mostly_unused_records(manifest: Manifest, used: set[Dense]) -> frozenset[int]:
+    """The records of which only the wanted bytes are read, so that their CRCs go unchecked.
+
+    That is worth it only where other tensors, which nobody wants, outweigh the wanted ones. A
+    second name for wanted bytes, as a tie has, is no such tensor.
+    """
+    unused = (part for t in manifest.tensors.values() for part in t.parts if part not in used)
+    others = _spans_by_record(piece.view for part in unused for piece in pieces_of(part))
+    views = (piece.view for part in used for piece in pieces_of(part))
+    wanted = _spans_by_record(view for view in views if view.record in others)
+
+    def nbytes(spans: list[tuple[int, int]]) -> int:
+        return sum(stop - start for start, stop in merge_spans(spans, 0))
+
+    return frozenset(
+        record
+        for record, spans in others.items()
+        if nbytes(spans + wanted[record]) > 2 * nbytes(wanted[record])
+    )
+
+
+def _spans_by_record(views: Iterable[View]) -> dict[int, list[tuple[int, int]]]:
+    spans = defaultdict(list)
+    for view in views:
+        if 0 not in view.shape:
+            size = view.dtype.itemsize
+            spans[view.record].append((view.offset * size, view.region.reach * size))
+    return spans

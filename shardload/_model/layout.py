@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shardload._base import torch_internals
 from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
-from shardload._distributed.devices import Device
+from shardload._distributed.devices import CPU, Device
 from shardload._distributed.node import this_device
-from shardload._types.geometry import Box, Shape, chunk_range, contiguous_stride
+from shardload._types.geometry import Box, Shape, chunk_range
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,8 @@ class Layout:
     def wrap(self, local: torch.Tensor) -> torch.Tensor:
         if self.mesh is None:
             return local
-        from torch.distributed.tensor import DTensor
-
-        shape, stride = torch.Size(self.shape), contiguous_stride(self.shape)
-        return DTensor.from_local(local, self.mesh, self.placements, shape=shape, stride=stride)
+        whole = torch.empty(self.shape, device="meta")
+        return torch_internals.dtensor_over(local, self.mesh, self.placements, whole)
 
     def replicated(self, shape: Shape) -> "Layout":
         """Another tensor, held whole by the same ranks."""
@@ -54,20 +53,40 @@ def local_of(tensor: Any) -> torch.Tensor:
         return (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether its elements are all there is to it, so that bytes can be read straight in."""
-    local = local_of(tensor)
-    return type(local) is torch.Tensor and local.layout == torch.strided and not local.is_quantized
+    if is_lazy(tensor):
+        return False
+    local = local_of(tensor) if is_dtensor(tensor) else tensor
+    if torch_internals.has_own_operators(type(local)):
+        return False
+    return local.layout == torch.strided and not (local.is_quantized or local.is_nested)
 
 
-def layout_of(uri: str, name: str, tensor: Any, device: Device) -> Layout:
-    """`device` is where a tensor that is on `meta` is to go."""
-    shape, local = tuple(tensor.shape), local_of(tensor)
-    if not is_dtensor(tensor):
-        place = this_device(uri, device) if local.is_meta else local.device
+class Layouts:
+    """The layouts of one model's tensors. `device` is where those on `meta` are to go."""
+
+    def __init__(self, uri: str, model: object, device: Device) -> None:
+        self._uri, self._device = uri, device
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        self._offloaded = {id(p) for m in modules for p in torch_internals.offloaded_parameters(m)}
+
+    def of(self, name: str, tensor: Any) -> Layout:
+        place = tensor.device
+        if tensor.is_meta and id(tensor) in self._offloaded:
+            place = CPU
+        elif tensor.is_meta:
+            wanted = tensor.device_mesh.device_type if is_dtensor(tensor) else self._device
+            place = this_device(self._uri, wanted)
+        if is_dtensor(tensor):
+            return _sharded(self._uri, name, tensor, place)
+        shape = () if is_lazy(tensor) else tuple(tensor.shape)
         return Layout(shape, shape, _whole(shape), place)
+
+
+def _sharded(uri: str, name: str, tensor: Any, place: torch.device) -> Layout:
+    shape, local = tuple(tensor.shape), local_of(tensor)
     mesh, placements = tensor.device_mesh, tensor.placements
-    place = this_device(uri, mesh.device_type) if local.is_meta else local.device
     boxes = []
     if (coordinate := mesh.get_coordinate()) is not None:
         held = _held_indices(shape, placements, tuple(mesh.shape), coordinate)

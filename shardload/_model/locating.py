@@ -1,4 +1,4 @@
-"""Finds the model and the optimizers in a saved object."""
+"""Finds the model in a saved object."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,17 +10,16 @@ from shardload._base.errors import MismatchError
 from shardload._base.text import listed, nearest, quoted
 from shardload._model.names import ModelNames, canonical
 from shardload._planning import renaming
-from shardload._types.manifest import Path, TensorInfo
+from shardload._types.manifest import TensorInfo
 from shardload._types.tree import mapping_of
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
-_DEEPEST_OPTIMIZER = 4
 
 
 class SavedModel(NamedTuple):
     prefix: str  # empty, or ending in a dot
     entries: dict[str, Any]  # nodes, by saved name
-    versions: dict[str, Any]  # `_metadata`, by canonical module name
+    versions: dict[str, Any]  # `_metadata`, by saved module name
     rest: dict[Any, Any]
 
 
@@ -28,18 +27,16 @@ def dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
 
 
-def optimizers_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, dict[Any, Any]]]:
-    items = mapping_of(node)
-    if items is not None and type(items.get("param_groups")) is list:
-        yield path, items
-    elif len(path) < _DEEPEST_OPTIMIZER and (items is not None or type(node) in (list, tuple)):
-        for key, value in enumerate(node) if items is None else items.items():
-            yield from optimizers_in(value, (*path, key))
-
-
 def model_in(
-    uri: str, root: Any, tensors: Iterable[TensorInfo], names: ModelNames, key: str | None
+    uri: str,
+    root: Any,
+    tensors: Iterable[TensorInfo],
+    names: ModelNames,
+    key: str | None,
+    *,
+    nested: bool,
 ) -> SavedModel:
+    """With `nested`, a dict under a submodule's name is that submodule's state dict."""
     tensors = list(tensors)
     prefix = _best_prefix(uri, root, tensors, names) if key is None else key and f"{key}."
     members, rest = renaming.split_off(root, prefix)
@@ -50,10 +47,11 @@ def model_in(
             f"The nearest keys are {listed(nearest(key or '', sorted(choices))) or 'none'}."
         )
     versions = {
-        canonical(f"{name}.".removeprefix(prefix).removesuffix(".")): node
+        f"{name}.".removeprefix(prefix).removesuffix("."): node
         for name, node in renaming.versions_under(root, prefix)
     }
-    return SavedModel(prefix, dict(_entries(members, names)), versions, rest)
+    entries = _entries(members, names) if nested else ((str(k), node) for k, node in members)
+    return SavedModel(prefix, dict(entries), versions, rest)
 
 
 def _entries(

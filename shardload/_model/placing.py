@@ -1,0 +1,76 @@
+"""Puts values into a model's tensors, wherever those are: sharded, on `meta`, or sharing memory."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+
+from shardload._base import torch_internals
+from shardload._model.layout import Layout, is_dtensor, is_plain, local_of
+from shardload._types.geometry import Box, Region
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """The same for tied tensors, whether they are one object or two over the same elements."""
+    if is_dtensor(tensor) or not is_plain(tensor) or tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    where = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return *where, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def overlapping(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The ids of those that may share memory, so that the order of writing them matters."""
+    found, extents = set(), []
+    for tensor in tensors:
+        if is_plain(tensor) and not tensor.is_meta and (local := local_of(tensor)).numel():
+            reach = Region(0, tuple(local.shape), local.stride()).reach
+            start = local.data_ptr()
+            extents.append((str(local.device), start, start + reach * local.itemsize, id(tensor)))
+            if reach < local.numel():  # expanded
+                found.add(id(tensor))
+    furthest = "", 0, 0
+    for device, start, stop, own in sorted(extents):
+        if device == furthest[0] and start < furthest[1]:
+            found.update((own, furthest[2]))
+        furthest = max(furthest, (device, stop, own))
+    return found
+
+
+def can_adopt(destination: torch.Tensor) -> bool:
+    return destination.is_meta and is_plain(destination) and local_of(destination).is_contiguous()
+
+
+def adopt(destination: Any, local: torch.Tensor, layout: Layout) -> None:
+    """Give a `meta` tensor real memory. It stays the same object, so ties and optimizers hold."""
+    real = layout.wrap(local)
+    if isinstance(destination, torch.nn.Parameter):
+        real = torch.nn.Parameter(real, destination.requires_grad)
+    else:
+        real.requires_grad_(destination.requires_grad)
+    if type(real) in (torch.Tensor, torch.nn.Parameter):
+        torch_internals.swap_contents(destination, real)
+        return
+    real.__dict__ = {**destination.__dict__, **real.__dict__}
+    torch.utils.swap_tensors(destination, real)
+
+
+@torch.no_grad()
+def copy_into(destination: Any, source: Any, layout: Layout) -> None:
+    """Copy this rank's part of a tensor that is already in memory."""
+    if destination.is_meta:
+        adopt(destination, torch.empty_like(local_of(destination), device=layout.device), layout)
+    if not is_dtensor(destination):
+        destination.copy_(source)
+    elif not is_dtensor(source):
+        whole = source.expand(layout.shape)
+        for box, origin in layout.boxes:
+            local_of(destination)[Box(origin, box.shape).slices].copy_(whole[box.slices])
+    elif _sharding(source) == _sharding(destination):
+        local_of(destination).copy_(local_of(source))
+    else:
+        destination.copy_(source)
+
+
+def _sharding(tensor: Any) -> tuple[Any, ...]:
+    mesh = tensor.device_mesh
+    return tensor.shape, tensor.placements, tuple(mesh.shape), tuple(mesh.get_coordinate() or ())
