@@ -28,10 +28,20 @@ TARGETS = {
     "safetensors": ("safetensors", "model.safetensors"),
     "index": ("safetensors-shards", "model.safetensors.index.json"),
     "dcp": ("dcp", ".metadata"),
+    "dcp-rank-metadata": ("dcp-no-collectives", "__0.metadata"),
+    "dcp-data": ("dcp-safetensors", "__0_0.distcp"),
+    "dcp-hf": ("dcp-hf", "shard-00001-model-00001-of-00001.safetensors"),
+    "latest": ("zero2", "latest"),
+    "zero-model": ("zero2", "global_step2/mp_rank_00_model_states.pt"),
+    "zero-optimizer": ("zero3", "global_step2/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
+    "ranks": ("ranks", "model_world_size_3_rank_1.pt"),
     "paddle": ("paddle", "model.pdiparams"),
     "paddle-json": ("paddle", "model.json"),
     "paddle-protobuf": ("paddle", "model.pdmodel"),
 }
+# The fuzzer writes these files' pickles, and the CRCs are made right.
+_REZIPPED = ("zero-model", "zero-optimizer", "ranks")
+_NAME_OTHER_FILES = ("index", "dcp", "dcp-rank-metadata")
 _PICKLES = ["adam", "containers", "sparse_compressed", "quant_per_channel", "nested_tensor"]
 _PICKLES += ["parameter", "conj_neg", "meta", "bare_storage", "protocol5", "whole_module_trusted"]
 
@@ -41,6 +51,8 @@ def _seeds(target, victim):
         for at, name in enumerate(_PICKLES):
             victim.write_bytes(CASES[name].data)
             yield bytes([at]) + zipfile.ZipFile(victim).read("archive/data.pkl")
+    elif target in _REZIPPED:
+        yield zipfile.ZipFile(victim).read(f"{victim.stem}/data.pkl")
     elif target == "paddle-protobuf":
         victim.with_suffix(".json").unlink()
         yield samples.paddle_program(samples.weights())
@@ -59,12 +71,15 @@ def main(target, flags):
         corpus.mkdir(parents=True, exist_ok=True)
         for at, seed in enumerate(_seeds(target, victim)):
             (corpus / f"seed-{at}").write_bytes(seed)
-        allowed = (shardload.ShardloadError, *([FileNotFoundError] * (target in ("index", "dcp"))))
+        allowed = (shardload.ShardloadError, *([FileNotFoundError] * (target in _NAME_OTHER_FILES)))
+        intact = victim.read_bytes() if target in _REZIPPED else None
 
         def attempt(data):
             if target == "pickle" and data:  # the first byte picks the records; CRCs are made right
                 records = CASES[_PICKLES[data[0] % len(_PICKLES)]].data
                 data = change(records, "data.pkl", lambda _: data[1:])
+            elif intact:
+                data = change(intact, "data.pkl", lambda _: data)
             victim.write_bytes(data)
             with contextlib.suppress(*allowed):
                 shardload.inspect(path, weights_only=False)

@@ -1,9 +1,7 @@
-"""safetensors, Hugging Face folders, Distributed Checkpoints and Paddle files."""
+"""safetensors, Hugging Face folders and Paddle files, and what holds for every format."""
 
 import io
 import json
-import os
-import pickle
 
 import pytest
 import safetensors.torch
@@ -15,8 +13,15 @@ from tests.support.compare import assert_same
 from tests.support.samples import by_name, paddle_tensor, weights
 
 
-@pytest.mark.parametrize("scheme", ["file", "s3", "gs", "http"])
-@pytest.mark.parametrize("kind", samples.FORMATS)
+@pytest.mark.parametrize(
+    ("kind", "scheme"),
+    [
+        (kind, scheme)
+        for kind in samples.FORMATS
+        for scheme in ("file", "s3", "gs", "http")
+        if scheme != "http" or kind not in samples.NEED_A_LISTING
+    ],
+)
 def test_every_format_works_through_every_call_from_every_store(kind, scheme, bucket):
     path = samples.write(kind, bucket.folder / "ckpt")
     where = bucket.at(path.relative_to(bucket.folder).as_posix(), scheme)
@@ -42,6 +47,16 @@ def test_safetensors_dtypes_equal_the_librarys():
     assert_same(by_name(shardload.load(io.BytesIO(data))), by_name(state))
     with pytest.raises(shardload.CorruptCheckpointError, match="truncated"):
         shardload.load(io.BytesIO(data[:-1]))
+
+
+def test_safetensors_f4_is_held_in_pairs():
+    def file(shape):
+        header = json.dumps({"w": {"dtype": "F4", "shape": shape, "data_offsets": [0, 3]}}).encode()
+        return io.BytesIO(len(header).to_bytes(8, "little") + header + b"abc")
+
+    assert shardload.load(file([3, 2]))["w"].view(torch.uint8).tolist() == [[97], [98], [99]]
+    with pytest.raises(shardload.UnsupportedFormatError, match="even last dimension"):
+        shardload.load(file([2, 3]))
 
 
 @pytest.mark.parametrize(
@@ -79,46 +94,11 @@ def test_an_index_that_names_the_wrong_shard(shard, error, cause, tmp_path):
         shardload.load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("names", "cause"),
-    [
-        (["config.json"], r"no checkpoint.*config\.json"),
-        (["a.pt", "b.pt"], "several checkpoints"),
-        (["__0_0.distcp"], "did not finish"),
-        (["model-00001-of-00002.safetensors"], "no index"),
-    ],
-)
-def test_a_folder_that_is_not_one_checkpoint(names, cause, tmp_path):
-    for name in names:
-        (tmp_path / name).write_text("{}")
-    with pytest.raises(shardload.UnsupportedFormatError, match=cause):
-        shardload.load(tmp_path)
-
-
 def test_an_index_with_a_comment(tmp_path):
     index = samples.write_shards(tmp_path, weights(), "safetensors")
     index.write_text("// exported\n" + index.read_text())
     with pytest.raises(shardload.UnsupportedFormatError, match="comment"):
         shardload.load(tmp_path)
-
-
-def test_a_distributed_checkpoint_keeps_its_nesting(tmp_path):
-    state = {"model": weights(), "step": 7, "groups": [{"lr": 0.1, "betas": (0.9, 0.99)}]}
-    assert_same(shardload.load(samples.write("dcp", tmp_path, state)), state)
-
-
-def test_dcp_metadata_runs_no_code(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    path = samples.write("dcp", tmp_path / "ckpt") / ".metadata"
-    metadata = pickle.loads(path.read_bytes())
-    metadata.planner_data = Trap()
-    path.write_bytes(pickle.dumps(metadata))
-    with pytest.raises(shardload.UnsafeCheckpointError, match="mkdir"):
-        shardload.load(path.parent)
-    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("year", [2017, 2025])

@@ -1,11 +1,15 @@
 """include, exclude, prefixes and dtype."""
 
+import fnmatch
 import io
+import random
+import re
 
 import pytest
 import torch
 
 import shardload
+from shardload._planning.name_filter import NameFilter
 from tests.support.cases import CASES, save
 from tests.support.compare import assert_same
 
@@ -33,6 +37,32 @@ def test_a_filter_takes_globs_containers_and_literal_names():
     assert load(saved, include=["x[0]", "step"]).keys() == {"x[0]", "step"}
     assert load(saved, include="a.*", exclude="*.b")["a"].keys() == {"w"}
     assert load(saved, exclude="list.0")["list"] == [None, one]
+
+
+def test_the_filter_agrees_with_fnmatch():
+    rng = random.Random(0)
+
+    def text(alphabet):
+        return "".join(rng.choices(alphabet, k=rng.randrange(1, 6)))
+
+    def matches(name, glob):
+        forms = glob, re.sub(r"([*?[])", r"[\1]", glob)
+        forms += tuple(form.removesuffix(".") + ".*" for form in forms)
+        return any(fnmatch.fnmatchcase(name, form) for form in forms)
+
+    for _ in range(400):
+        globs = list(dict.fromkeys(text("aab...**?[]") for _ in range(3)))
+        names, name_filter = [text("aaab...*[]") for _ in range(20)], NameFilter(globs)
+        for name in names:
+            assert name_filter.matches(name) == any(matches(name, g) for g in globs), (name, globs)
+        assert name_filter.unused() == [g for g in globs if not any(matches(n, g) for n in names)]
+
+
+def test_exact_names_and_containers_need_no_pattern(monkeypatch):
+    monkeypatch.setattr(fnmatch, "translate", None)
+    saved = {f"layers.{n}.{kind}": torch.ones(1) for n in range(3) for kind in "wb"}
+    wanted = ["layers.0.w", "layers.1", "layers.2.*"]
+    assert list(load(saved, include=wanted)) == [n for n in saved if n != "layers.0.b"]
 
 
 @pytest.mark.parametrize("option", ["include", "exclude"])

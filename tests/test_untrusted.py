@@ -122,6 +122,29 @@ def test_deep_nesting_and_repetition_are_refused():
         load(save(doubled))
 
 
+def test_a_small_zip_cannot_inflate_to_millions_of_objects():
+    lists = with_pickle(b"\x80\x02](" + b"]" * 10_000_000 + b"e.")
+    data = rezip(lists, method=zipfile.ZIP_DEFLATED)
+    assert len(data) < 12_000
+    with pytest.raises(shardload.LimitError, match=r"opcodes.*max_pickle_bytes"):
+        shardload.inspect(io.BytesIO(data))
+
+
+def test_a_deflated_file_of_many_tensors_is_within_the_limits():
+    state = {f"layers.{n}.weight": torch.nn.Parameter(torch.ones(1)) for n in range(2000)}
+    data = rezip(save(state), method=zipfile.ZIP_DEFLATED)
+    tight = shardload.Config(max_pickle_bytes=400_000)
+    assert len(shardload.inspect(io.BytesIO(data), config=tight).tensors) == 2000
+
+
+def test_a_raised_max_nesting_outlasts_the_recursion_limit():
+    depth, config = 5000, shardload.Config(max_nesting=6000)
+    pair = save([torch.ones(2), torch.zeros(1)])
+    data = change(pair, "data.pkl", lambda pickled: pickled[:-1] + b"\x85" * depth + b".")
+    [first, _] = shardload.inspect(io.BytesIO(data), config=config).tensors
+    assert first == "0." * depth + "0"
+
+
 def test_lengths_that_the_file_does_not_back():
     assert load(with_pickle(b"\x80\x02Nr\xff\xff\xff\xff.")) is None  # a far memo index
     header = b'{"w":{"dtype":"U8","shape":[1099511627776],"data_offsets":[0,1099511627776]}}'

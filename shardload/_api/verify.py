@@ -1,6 +1,7 @@
 """`verify`: reads and checks everything, and keeps nothing."""
 
 from contextlib import closing
+from dataclasses import replace
 
 from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
 from shardload._base.config import Config
@@ -28,7 +29,20 @@ def verify(
 ) -> Report:
     """Read and check every record in bounded memory: here, or on a `world` of Ray actors.
 
-    Raises CorruptCheckpointError, whose `tensors` names each damaged tensor.
+    In a folder it checks every checkpoint file, and the report's `unchecked` lists what it skipped.
+    Raises CorruptCheckpointError, whose `tensors` names each damaged tensor. Those that a load of
+    the folder would not give are named "FILE:NAME".
+
+    Args:
+        uri: A file or a folder, as a path or a URI; or a seekable binary file.
+        world: How many Ray actors to start, or a list of your own. None reads in this process.
+        storage_options: For the store, as in fsspec.
+        include: Globs of the tensors to check. With a filter, a folder's other files are skipped.
+        exclude: Globs of the tensors to leave out.
+        byteorder: That of a file with no mark.
+        weights_only: Whether to refuse classes that a load would refuse. No code runs either way.
+        progress: Whether to draw a bar, or a function of the bytes done and the total.
+        config: Tuning and limits.
     """
     job = make_job(
         uri,
@@ -40,6 +54,9 @@ def verify(
         exclude=exclude,
         progress=progress,
     )
+    is_filtered = job.selection.include is not None or job.selection.exclude
+    reading = replace(job.reading, folder="main, naming the rest" if is_filtered else "all")
+    job = replace(job, reading=reading)
     if world is None:
         selected = job.select(manifest := job.read_manifest())
         [demand] = demands_to_verify(manifest.records, records_under(selected.tensors.values()), 1)

@@ -11,7 +11,7 @@ from rich.tree import Tree
 from shardload._base import torch_internals
 from shardload._base.text import format_size, listed, printable
 from shardload._types.manifest import Manifest
-from shardload._types.tree import View
+from shardload._types.tree import Tiled, View
 
 _MOST_CHILDREN = 24
 _DEEPEST = 16
@@ -27,6 +27,8 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         if len(info.parts) == 1 and isinstance(view := info.parts[0], View) and info.nbytes:
             tied_to = first_with.setdefault((view.record, view.dtype, view.region), name)
             shares = first_with.setdefault(view.record, name)
+        elif isinstance(info.node, Tiled) and info.nbytes:
+            tied_to = shares = first_with.setdefault(info.node, name)
         tensors.append(
             {
                 "name": name,
@@ -41,6 +43,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
     return {
         "uri": manifest.uri,
         "format": manifest.format,
+        "part_of": manifest.part_of,
         "byteorder": manifest.byteorder,
         "nbytes": manifest.nbytes,
         "files": len(manifest.files),
@@ -71,6 +74,8 @@ def show(described: dict[str, Any], *, everything: bool) -> None:
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else 10_000  # a log does not wrap
     console.print(tree)
+    if part_of := described["part_of"]:
+        console.print(Text(f"This is {part_of}."))
     if needed := described["needs_globals"]:
         console.print(Text(f"To load it, allow {listed(needed, 20)} with add_safe_globals."))
 

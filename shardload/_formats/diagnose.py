@@ -6,10 +6,13 @@ from shardload._base.errors import ShardloadError, UnsupportedFormatError, damag
 
 _DOWNLOAD = "The download failed; check the link and your access, and fetch it again."
 _UNPACK = "Unpack it, and load the checkpoint inside."
-_KINDS = (
+_IN_PLACE_OF_THE_FILE = (
     (rb"version https://git-lfs", "a git-LFS pointer", "Run 'git lfs pull' to fetch the file."),
     (rb"(?i)<!doctype html|<html|<head", "an HTML page", _DOWNLOAD),
     (rb"<\?xml|<Error", "an XML document, such as a store's error page", _DOWNLOAD),
+)
+_KINDS = (
+    *_IN_PLACE_OF_THE_FILE,
     (rb"\x1f\x8b", "gzip-compressed", _UNPACK),
     (rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed archive", _UNPACK),
     (
@@ -40,11 +43,22 @@ def what_it_is(name: str, head: bytes) -> ShardloadError:
         return damaged(name, "it starts with zeros only, like a download that never finished")
     if b"PK\3\4".startswith(head):
         return damaged(name, f"it is truncated to {len(head)} bytes")
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    for pattern, kind, advice in _KINDS:
-        if re.match(pattern, head) or re.match(pattern, text):
-            return UnsupportedFormatError(f"{name} is {kind}, not a checkpoint. {advice}")
+    if found := _kind_of(head):
+        return UnsupportedFormatError(f"{name} is {found[1]}, not a checkpoint. {found[2]}")
     return UnsupportedFormatError(
         f"{name} is not a checkpoint: it starts with {head[:16]!r}. Pass a torch.save, "
-        "safetensors or Paddle file, or a Hugging Face or Distributed Checkpoint folder."
+        "safetensors or Paddle file, or the folder of a sharded checkpoint."
     )
+
+
+def should_be_a_checkpoint(name: str, head: bytes) -> bool:
+    """Whether a file that was refused is a checkpoint gone wrong, and not one of another kind."""
+    if found := _kind_of(head):
+        return found in _IN_PLACE_OF_THE_FILE
+    # A zip or JSON that was refused is intact, and ".bin" is used for anything.
+    return not (head.lstrip().startswith((b"PK\3\4", b"{")) or name.endswith(".bin"))
+
+
+def _kind_of(head: bytes) -> tuple[bytes, str, str] | None:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return next((k for k in _KINDS if re.match(k[0], head) or re.match(k[0], text)), None)

@@ -1,21 +1,17 @@
 """A Hugging Face `*.index.json`, which says which shard holds each tensor."""
 
-from collections.abc import Callable
 from typing import Any
 
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._base.text import quoted
-from shardload._formats import json_text, shard_files
+from shardload._formats import json_text, shard_files, single_file
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
+from shardload._formats.dcp import hugging_face
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._types.tree import mapping_of
 
 
-def read(
-    builder: ManifestBuilder,
-    index: CachedFile,
-    read_shard: Callable[[ManifestBuilder, CachedFile], Any],
-) -> dict[str, Any]:
+def read(builder: ManifestBuilder, index: CachedFile) -> dict[str, Any]:
     builder.allow_bytes(index.name, "the index", index.size, "max_directory_bytes")
     parsed = json_text.parse_object(index.name, "it", index.read(0, index.size))
     weight_map = parsed.get("weight_map")
@@ -26,12 +22,16 @@ def read(
         )
     builder.allow_tensors(index.name, len(weight_map))
     cached_files = shard_files.open_named(builder, index, weight_map.values(), PROBE_BYTES)
+    single_file.prefetch(builder, cached_files.values())
     shards: dict[int, dict[Any, Any]] = {}
     for cached in cached_files.values():
         if cached.index not in shards:
-            if (contents := mapping_of(read_shard(builder, cached))) is None:
+            if (contents := mapping_of(single_file.read(builder, cached))) is None:
                 raise damaged(cached.name, "it is named as a shard, but holds no state dict")
             shards[cached.index] = contents
+    if builder.format == "safetensors":
+        hugging_face.require_whole_tensors(builder, index, parsed, set(cached_files.values()))
+    builder.format += "-shards"
     root = {}
     for key, shard in weight_map.items():
         contents = shards[cached_files[shard].index]

@@ -1,13 +1,16 @@
 """A manifest in the making. Each format's reader adds its files and records to one."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from shardload._base.config import Config
 from shardload._base.errors import past_limit
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile, in_parallel
 from shardload._storage.source import Source
 from shardload._types.manifest import File, Record
-from shardload._types.tree import Global
+from shardload._types.tree import Dense, Global
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class ParseOptions:
     errors: str = "strict"  # with `encoding`, how Python 2's strings are decoded
     # Allow predicted records. Only for a caller that can start again on `Mispredicted`.
     predict: bool = False
+    # What to take of a folder. For "all", the tensors of its other files are named "FILE:NAME".
+    folder: Literal["main", "main, naming the rest", "all"] = "main"
 
 
 @dataclass
@@ -34,9 +39,14 @@ class ManifestBuilder:
     records: list[Record] = field(default_factory=list)
     globals: set[Global] = field(default_factory=set)
     unchecked: list[str] = field(default_factory=list)
+    # Labelled trees that were read, but of which the checkpoint is only a part, or none.
+    aside: list[tuple[str, Any]] = field(default_factory=list)
+    disputed: dict[Dense, str] = field(default_factory=dict)
+    skipped: set[str] = field(default_factory=set)  # paths that `unchecked` accounts for
     inflated_bytes: int = 0
     inflated_opcodes: int = 0  # those past what the pickles' stored bytes account for
     ends_at: int | None = None  # where the format allows other data to follow
+    _seen: dict[str, CachedFile] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
@@ -46,17 +56,68 @@ class ManifestBuilder:
         return self.open_all([path])[0]
 
     def open_all(self, paths: list[str], head_bytes: int = PROBE_BYTES) -> list[CachedFile]:
-        cached_files = []
-        size = head_bytes + self.skew
-        for file, head in in_parallel(self.source, lambda p: self.source.stat(p, size), paths):
-            cached_files.append(CachedFile(self.source, file, len(self.files), head, self.skew))
-            self.files.append(file)
+        """Add files to the manifest, which pins their versions for the load."""
+        cached_files = self._peek_all(paths, head_bytes)
+        for cached in cached_files:
+            if cached.index < 0:
+                cached.index = len(self.files)
+                self.files.append(cached.file)
         return cached_files
+
+    def peek(self, path: str) -> CachedFile:
+        """A file that is read now, but is no part of the manifest."""
+        return self._peek_all([path], PROBE_BYTES)[0]
+
+    def _peek_all(self, paths: list[str], head_bytes: int) -> list[CachedFile]:
+        source, size = self.source, head_bytes + self.skew
+
+        def stat(path: str) -> None:
+            file, head = source.stat(path, size)
+            self._seen[path] = CachedFile(source, file, -1, head, self.skew)
+
+        in_parallel(source, stat, [path for path in dict.fromkeys(paths) if path not in self._seen])
+        return [self._seen[path] for path in paths]
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.peek(path)
+        except (FileNotFoundError, PermissionError):  # without the right to list, they look alike
+            return False
+        return True
+
+    def is_open(self, path: str) -> bool:
+        return path in self._seen and self._seen[path].index >= 0
+
+    def inside(self, folder: str, name: str) -> str:
+        return self.source.store.join(folder, name)
 
     def beside(self, cached: CachedFile, name: str) -> str:
         """The path of another file in the same folder."""
-        store = self.source.store
-        return store.join(store.split(cached.file.path)[0], name)
+        return self.inside(self.source.store.split(cached.file.path)[0], name)
+
+    def set_aside(self, label: str, root: Any) -> None:
+        self.aside.append((label, root))
+
+    @contextmanager
+    def without_allowlist(self) -> Iterator[None]:
+        """For pickles whose objects will not be built, so that their classes do not matter."""
+        reading, used = self.reading, set(self.globals)
+        self.reading = replace(reading, weights_only=False)
+        try:
+            yield
+        finally:
+            self.reading, self.globals = reading, used
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        files, records, aside = len(self.files), len(self.records), len(self.aside)
+        try:
+            yield
+        except Exception:
+            del self.files[files:], self.records[records:], self.aside[aside:]
+            for cached in self._seen.values():
+                cached.index = cached.index if cached.index < files else -1
+            raise
 
     def allow_tensors(self, name: str, count: int) -> None:
         if count > self.config.max_tensors:

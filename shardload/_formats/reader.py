@@ -1,7 +1,8 @@
 """From a location to a Manifest: finds the format, and hands the file to its reader."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from shardload._base.config import Config
 from shardload._base.errors import (
@@ -10,39 +11,17 @@ from shardload._base.errors import (
     UnsafeCheckpointError,
     UnsupportedFormatError,
 )
-from shardload._formats import (
-    dcp,
-    diagnose,
-    folder,
-    hf_index,
-    paddle,
-    safetensors,
-    torch_legacy,
-    torch_zip,
-)
-from shardload._formats.cached_file import CachedFile
+from shardload._formats import contents, listing, unused_records, whole_folder
+from shardload._formats.contents import Contents
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
 from shardload._storage.location import Location
 from shardload._storage.source import Source
-from shardload._types.manifest import Manifest
+from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.tree import pieces_of
 
 # Each can come from a bit flipped on the way, as well as from the file.
 _BAD_CONTENT = (CorruptCheckpointError, UnsupportedFormatError, UnsafeCheckpointError, LimitError)
-
-
-class _Format(NamedTuple):
-    name: str
-    matches: Callable[[bytes], bool]
-    read: Callable[[ManifestBuilder, CachedFile], Any]
-
-
-_SINGLE_FILES = (
-    _Format("torch", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), torch_zip.read),
-    _Format("torch-legacy", torch_legacy.matches, torch_legacy.read),
-    _Format("safetensors", safetensors.matches, safetensors.read),
-    _Format("paddle", paddle.matches, paddle.read),
-)
 
 
 def read_manifest(
@@ -70,52 +49,74 @@ def read_manifest_from(source: Source, reading: ParseOptions, skew: int = 0) -> 
 def _read(builder: ManifestBuilder) -> Manifest:
     source = builder.source
     try:
-        cached = builder.open(source.location.path)
-    except FileNotFoundError:
-        if (found := folder.open_checkpoint_in(builder, source.location.path)) is None:
-            raise
-        cached = found
-    try:
-        root = _read_any(builder, cached)
-        tensors = name_tensors(cached.name, root, builder.config)
+        found = _find(builder, source.location.path)
+        tensors = name_tensors(found.name, found.root, builder.config)
+        if builder.reading.folder == "all":
+            tensors |= _tensors_set_aside(builder, _records_of(tensors.values()))
+        elif builder.aside:
+            unused_records.drop(builder, tensors.values())
     finally:  # a replacement also explains bytes that make no sense
         for file in builder.files:
             source.confirm(file)
+    disputed = builder.disputed
     return Manifest(
-        uri=cached.name,
-        format=builder.format,
+        uri=found.name,
+        format=found.format,
         byteorder=builder.byteorder,
         tensors=tensors,
         files=tuple(builder.files),
         records=tuple(builder.records),
-        root=root,
+        root=found.root,
         globals=frozenset(builder.globals),
         is_local=source.store.is_local,
         buffers_reads=source.store.buffers_reads,
-        ends_at=builder.ends_at or cached.size,
+        ends_at=builder.ends_at or builder.files[0].size,
         retries=source.retries,
         latency_s=source.latency_s,
+        unchecked=tuple(dict.fromkeys(builder.unchecked)),
+        part_of=found.part_of,
+        disputed={
+            name: disputed[part]
+            for name, info in (tensors.items() if disputed else ())
+            for part in info.parts
+            if part in disputed
+        },
     )
 
 
-def _read_any(builder: ManifestBuilder, cached: CachedFile) -> Any:
-    head = cached.head()
-    if dcp.matches(head):
-        builder.format = "dcp"
-        return dcp.read(builder, cached)
-    # Past a byte order mark, blank lines, and the zero bytes of UTF-16.
-    is_json = head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{")
-    if is_json and not any(known.matches(head) for known in _SINGLE_FILES):
-        root = hf_index.read(builder, cached, _read_single_file)
-        builder.format += "-shards"
-        return root
-    return _read_single_file(builder, cached)
+def _find(builder: ManifestBuilder, path: str) -> Contents:
+    try:
+        cached = builder.open(path)
+    except (FileNotFoundError, PermissionError) as error:
+        # Without the right to list, a store denies what does not exist, such as a folder's path.
+        if matched := contents.of_rank_pattern(builder, path):
+            return matched
+        is_file = listing.looks_like_a_file(builder.source.store.split(path)[1])
+        if isinstance(error, PermissionError) and is_file:
+            raise
+        if (folder := listing.of(builder, path)) is None:
+            raise
+    else:
+        return contents.of_named_file(builder, cached)
+    if builder.reading.folder == "all":
+        return whole_folder.read(builder, folder)
+    found = contents.of_folder(builder, folder)
+    if builder.reading.folder == "main, naming the rest":
+        whole_folder.note_what_is_left(builder, folder)
+    return found
 
 
-def _read_single_file(builder: ManifestBuilder, cached: CachedFile) -> Any:
-    head = cached.head()
-    found = next((known for known in _SINGLE_FILES if known.matches(head)), None)
-    if found is None:
-        raise diagnose.what_it_is(cached.name, head)
-    builder.format = found.name
-    return found.read(builder, cached)
+def _records_of(tensors: Iterable[TensorInfo]) -> set[int]:
+    return {p.view.record for info in tensors for part in info.parts for p in pieces_of(part)}
+
+
+def _tensors_set_aside(
+    builder: ManifestBuilder, used: set[int]
+) -> Iterator[tuple[str, TensorInfo]]:
+    seen: Counter[str] = Counter()
+    for label, root in builder.aside:
+        seen[label] += 1  # two folders may each have a file of one name
+        prefix = f"{label}#{seen[label]}" if seen[label] > 1 else label
+        for name, info in name_tensors(label, root, builder.config).items():
+            if not _records_of([info]) <= used:
+                yield f"{prefix}:{name}", replace(info, name=f"{prefix}:{name}")

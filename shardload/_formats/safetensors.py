@@ -43,13 +43,24 @@ def matches(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:9] == b"{" and head[:4] != bytes(4)
 
 
+def header_of(builder: ManifestBuilder, cached: CachedFile, start: int = 0) -> bytes:
+    header_bytes = int.from_bytes(cached.read(start, start + 8), "little")
+    builder.allow_bytes(cached.name, "its header", header_bytes, "max_directory_bytes")
+    return cached.read(start + 8, start + 8 + header_bytes)
+
+
 def read(builder: ManifestBuilder, cached: CachedFile) -> dict[str, View]:
-    name = cached.name
-    header_bytes = int.from_bytes(cached.read(0, 8), "little")
-    builder.allow_bytes(name, "its header", header_bytes, "max_directory_bytes")
-    base = 8 + header_bytes
-    header = json_text.parse_object(name, "its header", cached.read(8, base))
-    header.pop("__metadata__", None)
+    return read_embedded(builder, cached, 0)[0]
+
+
+def read_embedded(
+    builder: ManifestBuilder, cached: CachedFile, offset: int
+) -> tuple[dict[str, View], Any]:
+    """The tensors from `offset` to the end of the file, and their `__metadata__`."""
+    name, text = cached.name, header_of(builder, cached, offset)
+    base = offset + 8 + len(text)
+    header = json_text.parse_object(name, "its header", text)
+    metadata = header.pop("__metadata__", None)
     builder.allow_tensors(name, len(builder.records) + len(header))
     described = [_describe(name, key, entry) for key, entry in header.items()]
     views, at = {}, 0
@@ -63,7 +74,7 @@ def read(builder: ManifestBuilder, cached: CachedFile) -> dict[str, View]:
         how = "it is truncated" if base + at > cached.size else "it has bytes left over"
         raise damaged(name, f"{how}: its tensors end at byte {base + at} of {cached.size}")
     byte_order.mark_swaps(builder, name, "little", views.values())
-    return views
+    return views, metadata
 
 
 def _describe(name: str, key: str, entry: Any) -> tuple[int, int, str, torch.dtype, Any]:
@@ -78,7 +89,14 @@ def _describe(name: str, key: str, entry: Any) -> tuple[int, int, str, torch.dty
             f"{name}: tensor {quoted(key)} has dtype {quoted(code)}, which torch lacks. "
             "Convert it with the tool that wrote it."
         )
-    if code == "F4" and shape:  # the file counts values; torch counts pairs
+    if code == "F4":  # the file counts values; torch counts pairs
+        if math.prod(shape) != 2 * (stop - start):
+            raise damaged(name, f"tensor {quoted(key)} has {stop - start} bytes for shape {shape}")
+        if shape[-1] % 2:
+            raise UnsupportedFormatError(
+                f"{name}: tensor {quoted(key)} is F4 of shape {shape}, but torch holds F4 values "
+                "in pairs along the last dimension. Save it with an even last dimension."
+            )
         shape = (*shape[:-1], shape[-1] // 2)
     if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
         raise damaged(name, f"tensor {quoted(key)} has {stop - start} bytes for shape {shape}")

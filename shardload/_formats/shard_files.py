@@ -14,15 +14,9 @@ def open_named(
 ) -> dict[str, CachedFile]:
     relative = {}
     for name in names:
-        if type(name) is not str or not name or not name.isprintable() or len(name) > 255:
-            raise damaged(index.name, "it names a shard with something that is not a file name")
-        parts = name.replace("\\", "/").split("/")
-        if not parts[0] or ".." in parts or ":" in name or "?" in name:
-            raise UnsafeCheckpointError(
-                f"{index.name} names the shard {quoted(name)}, outside its folder. "
-                "Put the shards beside it, and name them by relative paths."
-            )
-        relative[name] = "/".join(part for part in parts if part not in ("", "."))
+        if type(name) is not str or name not in relative:
+            path = relative_path(index.name, name)
+            relative[name] = path
     distinct = sorted(set(relative.values()))
     try:
         cached_files = builder.open_all(
@@ -34,3 +28,15 @@ def open_named(
         ) from None
     opened = dict(zip(distinct, cached_files, strict=True))
     return {name: opened[path] for name, path in relative.items()}
+
+
+def relative_path(named_in: str, name: Any) -> str:
+    if type(name) is not str or not name or not name.isprintable() or len(name) > 255:
+        raise damaged(named_in, "it names a shard with something that is not a file name")
+    parts = name.replace("\\", "/").split("/")
+    if not parts[0] or ".." in parts or ":" in name or "?" in name:
+        raise UnsafeCheckpointError(
+            f"{named_in} names {quoted(name)}, outside its folder. "
+            "Put what it names beside it, and use relative paths."
+        )
+    return "/".join(part for part in parts if part not in ("", "."))

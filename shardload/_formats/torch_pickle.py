@@ -1,12 +1,13 @@
 """The steps that torch's zip and legacy formats share."""
 
 import sys
+from typing import Any
 
 from shardload._formats import byte_order
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles import allowlist
 from shardload._formats.pickles.tensors import TensorMachine, parsing
-from shardload._types.tree import View
+from shardload._types.tree import Call, Global, View, nodes_in
 
 
 def new_machine(builder: ManifestBuilder) -> TensorMachine:
@@ -20,6 +21,16 @@ def admit(builder: ManifestBuilder, name: str, machine: TensorMachine) -> None:
         with parsing(name, "its pickle"):
             allowlist.check(name, machine)
     builder.globals |= machine.globals
+
+
+def admit_tree(builder: ManifestBuilder, name: str, root: Any) -> None:
+    """`admit`, for what was kept of pickles that were read without the allow-list."""
+    nodes = list(nodes_in(root))
+    used = {node for node in nodes if type(node) is Global}
+    if builder.reading.weights_only:
+        with parsing(name, "its pickle"):
+            allowlist.check_uses(name, used, [node for node in nodes if type(node) is Call])
+    builder.globals |= used
 
 
 def mark_swaps(builder: ManifestBuilder, name: str, machine: TensorMachine, byteorder: str) -> None:

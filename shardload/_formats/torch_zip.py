@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from shardload._base.errors import UnsupportedFormatError, damaged
+from shardload._base.errors import UnsupportedFormatError, damaged, past_limit
 from shardload._base.text import listed, quoted
 from shardload._formats import byte_order, torch_pickle
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
 from shardload._formats.manifest_builder import ManifestBuilder
-from shardload._formats.pickles.machine import Truncated
+from shardload._formats.pickles.machine import OutOfOpcodes, Truncated
 from shardload._formats.pickles.tensors import TensorMachine, parsing
 from shardload._formats.zip_directory import DEFLATED, MARK_AT, Archive, Entry, mark_of, shown
 from shardload._types.manifest import Record
@@ -16,6 +16,22 @@ _PICKLE = b"data.pkl"
 _MARKERS = (b"byteorder", b".storage_alignment")
 _LONGEST_MARKER = 1024
 _MOST_ALIGNMENT = 32768  # padding must fit a 16-bit length
+_OPCODES_PER_BYTE = 8  # deflated, real pickles have under 3
+_BYTES_PER_OPCODE = 256  # of memory, at worst
+
+
+def matches(head: bytes) -> bool:
+    return head.startswith((b"PK\3\4", b"PK\5\6"))
+
+
+def prefetch(builder: ManifestBuilder, cached: CachedFile) -> None:
+    archive = Archive(builder, cached, 0, cached.size, PROBE_BYTES)
+    archive.prefetch(_description(builder, archive, _folder(archive)))
+
+
+def saved_name(record: Record) -> str:
+    """The stem of the path that `torch.save` was given, which names the folder in its zip."""
+    return record.mark[4:].partition(b"/data/")[0].decode(errors="replace")
 
 
 def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
@@ -32,18 +48,11 @@ def read_embedded(
             f"{name} is a TorchScript program, not a checkpoint. Open it with torch.jit.load, "
             "and save its state_dict() if you need the weights."
         )
-    pickled = entries[folder + _PICKLE]
-    largest = max(pickled.nbytes, pickled.room_end - pickled.header)
-    builder.allow_bytes(name, "its pickle", largest, "max_pickle_bytes")
-    markers = _read_markers(builder, archive, folder, pickled)
+    pickled, *leading = _description(builder, archive, folder)
+    markers = _read_markers(builder, archive, folder, pickled, leading)
 
     machine = torch_pickle.new_machine(builder)
-    data = archive.contents(pickled, check=builder.reading.checksum)
-    try:
-        with parsing(name, "data.pkl"):
-            root, _ = machine.run(data)
-    except Truncated:
-        raise damaged(name, "data.pkl ends early") from None
+    root = _unpickle(builder, archive, pickled, machine)
     torch_pickle.admit(builder, name, machine)
 
     byteorder = markers.get(b"byteorder")
@@ -59,6 +68,25 @@ def read_embedded(
         byteorder.decode() if byteorder else byte_order.of_unmarked_zip(builder.reading.byteorder)
     )
     torch_pickle.mark_swaps(builder, name, machine, order)
+    return root
+
+
+def _unpickle(
+    builder: ManifestBuilder, archive: Archive, pickled: Entry, machine: TensorMachine
+) -> Any:
+    data = archive.contents(pickled, check=builder.reading.checksum)
+    # An opcode costs far more time and memory than a byte, so they too are held to the file's size.
+    limit, earned = builder.config.max_pickle_bytes, pickled.stored_bytes * _OPCODES_PER_BYTE
+    allowed = earned + limit // _BYTES_PER_OPCODE - builder.inflated_opcodes
+    try:
+        with parsing(archive.name, "data.pkl"):
+            root, _ = machine.run(data, 0, allowed)
+    except Truncated:
+        raise damaged(archive.name, "data.pkl ends early") from None
+    except OutOfOpcodes:
+        what = f"its pickle inflates from {pickled.stored_bytes} bytes to over {allowed} opcodes"
+        raise past_limit(archive.name, what, "max_pickle_bytes", limit) from None
+    builder.inflated_opcodes += max(0, machine.opcodes - earned)
     return root
 
 
@@ -82,23 +110,30 @@ def _folder(archive: Archive) -> bytes:
     )
 
 
-def _read_markers(
-    builder: ManifestBuilder, archive: Archive, folder: bytes, pickled: Entry
-) -> dict[bytes, bytes]:
-    # Everything before the first tensor comes in one request with the pickle. Its headers are
-    # compared with the directory, which has no checksum: a bad name there could hide `byteorder`.
+def _description(builder: ManifestBuilder, archive: Archive, folder: bytes) -> list[Entry]:
+    """The pickle, then the small entries before the first tensor, which share its request."""
+    pickled = archive.entries[folder + _PICKLE]
+    largest = max(pickled.nbytes, pickled.room_end - pickled.header)
+    builder.allow_bytes(archive.name, "its pickle", largest, "max_pickle_bytes")
     leading: list[Entry] = []
     for entry in archive.entries.values():
         if entry.name.startswith(folder + b"data/") or len(leading) > 16:
             break
         if entry.room_end - entry.header <= _MOST_ALIGNMENT + _LONGEST_MARKER:
             leading.append(entry)
+    return [pickled, *leading]
+
+
+def _read_markers(
+    builder: ManifestBuilder, archive: Archive, folder: bytes, pickled: Entry, leading: list[Entry]
+) -> dict[bytes, bytes]:
     found = {name: archive.entries.get(folder + name) for name in _MARKERS}
     markers = {name: entry for name, entry in found.items() if entry}
     for name, entry in markers.items():
         if max(entry.nbytes, entry.stored_bytes) > _LONGEST_MARKER:
             raise damaged(archive.name, f"its {shown(name)} record has {entry.nbytes} bytes")
     archive.prefetch([pickled, *leading])
+    # The directory has no checksum, and a bad name in it could hide `byteorder`.
     for entry in leading:
         archive.read_offset(entry)
     check = builder.reading.checksum

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardload._types.manifest import Path
+from shardload._types.recursion import Recursive, evaluate
 from shardload._types.tree import Call, mapping_of
 
 _GONE = object()
@@ -22,19 +23,20 @@ def without(root: Any, paths: Iterable[Path]) -> Any:
                 break
         else:
             node[path[-1]] = _GONE
-    pruned = _prune(root, trie) if trie else root
+    pruned = evaluate(_prune(root, trie)) if trie else root
     return {} if pruned is _GONE else pruned
 
 
-def _prune(node: Any, trie: Any) -> Any:
-    if trie is _GONE:
-        return _GONE
+def _prune(node: Any, trie: dict[Any, Any]) -> Recursive[Any]:
     items = mapping_of(node)
-    members = enumerate(node) if items is None else items.items()
-    left = {key: _prune(value, trie[key]) if key in trie else value for key, value in members}
-    kept = {key: value for key, value in left.items() if value is not _GONE}
+    kept = dict(enumerate(node) if items is None else items)
+    for key, below in trie.items():
+        if key in kept:
+            kept[key] = _GONE if below is _GONE else (yield _prune(kept[key], below))
+            if kept[key] is _GONE:
+                del kept[key]
     if not kept:
         return _GONE
     if items is None:
-        return type(node)(kept.get(position) for position in left)
+        return type(node)(map(kept.get, range(len(node))))
     return replace(node, items=kept) if type(node) is Call else kept

@@ -1,18 +1,17 @@
 """Which tensors the caller wants, under which names, and in which dtype."""
 
-import fnmatch
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from shardload._base.config import Config
-from shardload._base.errors import MismatchError
+from shardload._base.errors import CorruptCheckpointError, MismatchError
 from shardload._base.text import listed, nearest, quoted
 from shardload._formats.naming import name_tensors
 from shardload._planning import pruning, renaming
+from shardload._planning.name_filter import NameFilter
 from shardload._types.manifest import Manifest, TensorInfo
 from shardload._types.tree import mapping_of, pieces_of
 
@@ -71,6 +70,13 @@ def select(manifest: Manifest, selection: Selection, config: Config) -> Selected
         root = pruning.without(root, (info.path for info in dropped))
         names = {info.name for info in dropped}
         tensors = {name: info for name, info in tensors.items() if name not in names}
+    if disputed := [name for name in manifest.disputed if name in tensors]:
+        error = CorruptCheckpointError(
+            f"{manifest.disputed[disputed[0]]}. If that file is from another checkpoint, restore "
+            f"the right one. If each rank has its own {listed(disputed, 3)}, pass exclude=."
+        )
+        error.tensors = tuple(disputed)
+        raise error
     if selection.strip_prefix or selection.add_prefix:
         prefixes = selection.strip_prefix, selection.add_prefix
         root = renaming.renamed(manifest.uri, root, tensors, *prefixes)
@@ -91,30 +97,26 @@ def _globs(globs: str | Iterable[str]) -> tuple[str, ...]:
 def _left_out(manifest: Manifest, selection: Selection) -> list[TensorInfo]:
     if selection.include is None and not selection.exclude:
         return []
-    for role, globs in (("include", selection.include or ()), ("exclude", selection.exclude)):
-        for glob in globs:
-            matches = _matcher([glob])
-            if not any(map(matches, manifest.tensors)) and not any(
-                map(matches, _outer_names(manifest.root))
-            ):
-                raise MismatchError(
-                    f"{manifest.uri}: {role}={quoted(glob)} matches nothing. Filters apply to the "
-                    f"saved names; the nearest are {listed(nearest(glob, manifest.tensors))}."
-                )
-    included = _matcher(selection.include or ["*"])
-    excluded = _matcher(selection.exclude)
-    return [t for name, t in manifest.tensors.items() if not included(name) or excluded(name)]
+    names = manifest.tensors.keys()
+    dropped: set[str] = set()
+    if selection.include is not None:
+        dropped |= names - _matching(manifest, "include", selection.include)
+    if selection.exclude:
+        dropped |= _matching(manifest, "exclude", selection.exclude)
+    return [info for name, info in manifest.tensors.items() if name in dropped]
 
 
-def _matcher(globs: Iterable[str]) -> Callable[[str], object]:
-    """A glob matches a name, or a container that the name is in. So does the literal text."""
-    forms = [
-        form
-        for glob in globs
-        for text in (glob, re.sub(r"([*?[])", r"[\1]", glob))
-        for form in (fnmatch.translate(text), fnmatch.translate(text.removesuffix(".") + ".*"))
-    ]
-    return re.compile("|".join(dict.fromkeys(forms)) or "(?!)").match
+def _matching(manifest: Manifest, role: str, globs: Iterable[str]) -> set[str]:
+    name_filter = NameFilter(globs)
+    found = set(filter(name_filter.matches, manifest.tensors))
+    for name in _outer_names(manifest.root) if name_filter.unused() else ():
+        name_filter.matches(name)
+    for glob in name_filter.unused():
+        raise MismatchError(
+            f"{manifest.uri}: {role}={quoted(glob)} matches nothing. Filters apply to the "
+            f"saved names; the nearest are {listed(nearest(glob, manifest.tensors))}."
+        )
+    return found
 
 
 def _outer_names(root: Any, prefix: str = "", depth: int = 3) -> Iterator[str]:

@@ -34,8 +34,8 @@ class File:
     name: str
     size: int
     version: str  # empty where the store gives none
-    # Inode and change time: finer than `version`, but they mean something on one host only.
-    local_version: tuple[str, int, int] | None = field(default=None, repr=False)
+    # Finer than `version`, but it means something on one host only.
+    local_version: Any = field(default=None, repr=False)
 
 
 class Record(NamedTuple):
@@ -98,6 +98,10 @@ class Manifest:
     latency_s: float
     # What no checksum covers although the records have them, as sentences for the report.
     unchecked: tuple[str, ...] = ()
+    # A phrase to follow "is", where the file that was named is only a part of a checkpoint.
+    part_of: str | None = None
+    # By name, tensors of which the ranks saved different values, with the error for wanting one.
+    disputed: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -106,4 +110,5 @@ class Manifest:
 
     def __repr__(self) -> str:
         size = format_size(self.nbytes)
-        return f"Manifest({self.uri!r}, {self.format}, {len(self.tensors)} tensors, {size})"
+        part = f"; {self.part_of}" if self.part_of else ""
+        return f"Manifest({self.uri!r}, {self.format}, {len(self.tensors)} tensors, {size}{part})"

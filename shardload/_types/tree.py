@@ -5,7 +5,7 @@ Nothing here can run. Nodes compare by identity, so shared objects stay shared.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -131,6 +131,20 @@ def dense_in(node: Any, *, skip: Iterable[str] = ()) -> list[Dense]:
         elif kind in BRANCHES and not (kind is Call and node.path in skip):
             pending += children(node)
     return found
+
+
+def nodes_in(root: Any) -> Iterator[Any]:
+    """`root` and all that is under it, each branch once."""
+    seen: set[int] = set()
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if type(node) in BRANCHES:
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+            pending += children(node)
+        yield node
 
 
 def pieces_of(dense: Dense) -> tuple[Piece, ...]:

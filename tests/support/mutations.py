@@ -10,6 +10,7 @@ from tests.support.compare import assert_same
 
 _CASES = ["adam", "views", "containers", "sparse_compressed", "quant_per_channel", "be_float32"]
 _CASES += ["nested_tensor", "parameter", "zip64_fields", "legacy_adam", "legacy_sparse_coo"]
+_WHOLLY_CHECKED = ("torch", "deflated", "ranks", "zero2", "zero3")
 _EDGES = [b"\0", b"\xff", b"\x7f", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\xff" * 8, bytes(8)]
 
 
@@ -40,7 +41,7 @@ class Mutator:
         self._subjects = []  # the path to load, and whether all of its bytes have a checksum
         for kind in samples.FORMATS:
             path = samples.write(kind, folder / kind)
-            self._subjects.append((path, kind in ("torch", "deflated")))
+            self._subjects.append((path, kind in _WHOLLY_CHECKED))
         for name in _CASES:
             (folder / name).mkdir()
             (path := folder / name / "model.pt").write_bytes(CASES[name].data)
@@ -50,12 +51,14 @@ class Mutator:
         """Returns "loaded" or "refused". Any other outcome raises."""
         rng = random.Random(seed)
         path, is_checked = rng.choice(self._subjects)
-        victim = rng.choice(sorted((path if path.is_dir() else path.parent).iterdir()))
+        inside = (path if path.is_dir() else path.parent).rglob("*")
+        victim = rng.choice(sorted(file for file in inside if file.is_file()))
         intact = victim.read_bytes()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             original = shardload.load(path)
-            if is_checked and rng.random() < 0.3:  # a bad pickle under a right CRC
+            # A bad pickle under a right CRC.
+            if is_checked and victim.suffix == ".pt" and rng.random() < 0.3:
                 damaged, is_checked = change(intact, "data.pkl", lambda b: mutate(b, rng)), False
             else:
                 damaged = mutate(intact, rng)
@@ -65,7 +68,7 @@ class Mutator:
             except shardload.ShardloadError:
                 return "refused"
             except FileNotFoundError:  # an index whose shard's name was hit
-                if victim.name != ".metadata" and victim.suffix != ".json":
+                if not victim.name.endswith((".metadata", ".json")):
                     raise
                 return "refused"
             finally:

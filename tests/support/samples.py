@@ -8,7 +8,9 @@ import zipfile
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
+from tests.support import rank_samples
 from tests.support.cases import rezip, save
 
 PADDLE_CODES = {torch.float32: 5, torch.int64: 3, torch.float16: 4, torch.bool: 0, torch.int8: 21}
@@ -68,11 +70,15 @@ def _single(name, encode):
     return write
 
 
-def _dcp(folder, state):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        dcp.save(state, checkpoint_id=folder, no_dist=True)
-    return folder
+def _dcp(writer=dcp.FileSystemWriter, use_collectives=True, **options):
+    def write(folder, state):
+        storage = writer(str(folder), **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dcp.save(state, storage_writer=storage, no_dist=True, use_collectives=use_collectives)
+        return folder
+
+    return write
 
 
 def _paddle(folder, state):
@@ -92,10 +98,19 @@ FORMATS = {
     "safetensors": _single("model.safetensors", safetensors.torch.save),
     "safetensors-shards": lambda folder, state: write_shards(folder, state, "safetensors").parent,
     "torch-shards": lambda folder, state: write_shards(folder, state, "bin"),
-    "dcp": _dcp,
+    "dcp": _dcp(),
+    "dcp-no-collectives": _dcp(use_collectives=False),
+    "dcp-safetensors": _dcp(serialization_format=SerializationFormat.SAFETENSORS),
+    "dcp-hf": _dcp(dcp.HuggingFaceStorageWriter, save_distributed=True),
+    "ranks": rank_samples.write_dtensors,
+    "zero2": lambda folder, state: rank_samples.write_zero(folder, state, 2),
+    "zero3": lambda folder, state: rank_samples.write_zero(folder, state, 3),
     "paddle": _paddle,
 }
-WITH_CHECKSUMS = {"torch", "deflated", "torch-shards", "dcp"}
+WITH_CHECKSUMS = {"torch", "deflated", "torch-shards", "dcp", "dcp-no-collectives"}
+WITH_CHECKSUMS |= {"ranks", "zero2", "zero3"}
+# No name in these folders can be guessed, so plain HTTP cannot open them.
+NEED_A_LISTING = {"dcp-hf", "ranks"}
 
 
 def write(kind, folder, state=None):

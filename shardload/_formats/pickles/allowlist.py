@@ -5,7 +5,7 @@ file asks for, must have the arguments that `torch.save` gives it.
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardload._base import torch_internals
@@ -100,10 +100,14 @@ def check(name: str, machine: Machine) -> None:
             f"{name} uses pickle protocol {used}; as in torch, weights_only=True takes only "
             f"protocols 2 and 3. Save it with the default protocol. {_OPT_IN}"
         )
-    if refused := [g for g in sorted(machine.globals, key=lambda g: g.path) if _look_up(g) is None]:
+    check_uses(name, machine.globals, machine.calls)
+
+
+def check_uses(name: str, used: Iterable[Global], calls: Iterable[Call]) -> None:
+    if refused := [g for g in sorted(used, key=lambda g: g.path) if _look_up(g) is None]:
         raise _refusal(name, refused)
     defaults = torch_internals.default_globals()
-    for call in machine.calls:
+    for call in calls:
         if not _is_allowed(call, is_default=call.path in defaults):
             callee = quoted(call.path) if call.path else "a computed function"
             raise UnsafeCheckpointError(

@@ -10,6 +10,7 @@ import io
 import pickle
 import pickletools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,11 +31,10 @@ _REBUILDS = {Global("torch._utils", f"_rebuild_tensor_v{n}") for n in (2, 3)}
 
 _OPCODES = {ord(op.code): op for op in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 _FROM_MARK = {"TUPLE": tuple, "LIST": list}
 _PYTHON_2_TEXT = {"STRING", "BINSTRING", "SHORT_BINSTRING"}
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("INT", "BININT", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
     *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
@@ -43,6 +43,10 @@ _LARGEST_KEY = 1000  # elements in a tuple that gets hashed
 
 class Truncated(Exception):
     """The pickle goes on past the bytes at hand."""
+
+
+class OutOfOpcodes(Exception):
+    """The pickle has more opcodes than it was allowed."""
 
 
 class _ShortcutMissed(Exception):
@@ -55,6 +59,7 @@ class Machine:
     def __init__(self, encoding: str, errors: str = "strict") -> None:
         self._encoding, self._errors = encoding, errors
         self.protocol = 0
+        self.opcodes = 0  # in the last pickle, counting a tensor's as one
         self.globals: set[Global] = set()
         self.calls: list[Call] = []
 
@@ -74,20 +79,20 @@ class Machine:
                 self._copied += len(_listed(pairs))
                 if self._copied > self._size:  # one list, used again and again
                     raise ValueError("it has more items than bytes")
-                self._set_items(call, [x for key, value in pairs for x in (key, value)])
+                self.set_items(call, [x for key, value in pairs for x in (key, value)])
         self.calls.append(call)
         return call
 
-    def run(self, data: bytes, start: int = 0) -> tuple[Any, int]:
+    def run(self, data: bytes, start: int = 0, most_opcodes: int = sys.maxsize) -> tuple[Any, int]:
         """The tree of the pickle at `start`, and the position just after it."""
         made = len(self.calls)
         try:
-            return self._run(data, start, shortcut=True)
+            return self._run(data, start, most_opcodes, shortcut=True)
         except _ShortcutMissed:
             del self.calls[made:]
-            return self._run(data, start, shortcut=False)
+            return self._run(data, start, most_opcodes, shortcut=False)
 
-    def _run(self, data: bytes, at: int, *, shortcut: bool) -> tuple[Any, int]:
+    def _run(self, data: bytes, at: int, most_opcodes: int, *, shortcut: bool) -> tuple[Any, int]:
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -96,7 +101,9 @@ class Machine:
         self._copied, self._size = 0, len(data)
         stack, memo, end, file = self._stack, self._memo, len(data), io.BytesIO(data)
         number, highest, skipped = int.from_bytes, -1, False
-        while at < end:
+        for count in range(most_opcodes):
+            if at >= end:
+                raise Truncated
             code = data[at]
             # The commonest opcodes are spelled out for speed.
             if code == 0x72 or code == 0x71:  # LONG_BINPUT, BINPUT
@@ -126,7 +133,14 @@ class Machine:
                 else:
                     self._marks.append(len(stack))
                     at += 1
+            elif code == 0x4B:  # BININT1
+                stack += data[at + 1 : at + 2]
+                at += 2
+            elif code == 0x5D or code == 0x7D:  # EMPTY_LIST, EMPTY_DICT
+                stack.append([] if code == 0x5D else {})
+                at += 1
             elif code == 0x2E:  # STOP
+                self.opcodes = count
                 return stack.pop(), at + 1
             else:
                 if (op := _OPCODES.get(code)) is None:
@@ -141,7 +155,7 @@ class Machine:
                         raise _ShortcutMissed
                     shortcut = False
                 self._step(op.name, argument)
-        raise Truncated
+        raise OutOfOpcodes
 
     def _take_tensor(self, groups: tuple[Any, ...], highest: int) -> int:
         """Push the tensor that `_TENSOR` matched. Returns its memo index, or 0 to decline."""
@@ -195,8 +209,6 @@ class Machine:
             stack.append(argument)
         elif name in _CONSTANTS:
             stack.append(_CONSTANTS[name])
-        elif name in _EMPTY:
-            stack.append(_EMPTY[name]())
         elif name in _FROM_MARK:
             stack.append(_FROM_MARK[name](self._pop_to_mark()))
         elif name in _PYTHON_2_TEXT:
@@ -213,7 +225,7 @@ class Machine:
                 stack.append(tuple(self._pop(int(name[-1]))))
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2) if name == "SETITEM" else self._pop_to_mark()
-                self._set_items(stack[-1], items)
+                self.set_items(stack[-1], items)
             case "REDUCE":
                 func, args = self._pop(2)
                 stack.append(self.reduce(func, _arguments(args)))
@@ -244,7 +256,9 @@ class Machine:
             case "DICT":
                 items = self._pop_to_mark()
                 stack.append({})
-                self._set_items(stack[-1], items)
+                self.set_items(stack[-1], items)
+            case "EMPTY_SET":
+                stack.append(set())
             case "ADDITEMS":
                 items = self._pop_to_mark()
                 set.update(stack[-1], map(hashable, items))
@@ -289,7 +303,7 @@ class Machine:
         self.globals.add(found)
         return found
 
-    def _set_items(self, target: Any, flat: list[Any]) -> None:
+    def set_items(self, target: Any, flat: list[Any]) -> None:
         if type(target) is not dict:
             if _call(target).items is None:
                 target.items = {}

@@ -1,0 +1,1 @@
+"""The kinds of Distributed Checkpoint that torch writes."""

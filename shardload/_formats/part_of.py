@@ -1,0 +1,39 @@
+"""Says what a file is a part of, when it is only one of a checkpoint's files."""
+
+import re
+from collections.abc import Iterable
+
+from shardload._formats.dcp import folder as dcp
+from shardload._formats.dcp import hugging_face
+from shardload._formats.ranks import files as rank_files
+from shardload._formats.ranks import sharded_tensors
+from shardload._formats.zero import folder as zero
+from shardload._types.tree import Global
+
+_BY_NAME = (
+    (dcp.DATA_FILE, "a Distributed Checkpoint"),
+    (dcp.RANK_METADATA, "a Distributed Checkpoint"),
+    (hugging_face.SHARD, "a Distributed Checkpoint in Hugging Face form"),
+    (zero.RANK_FILE, "a DeepSpeed ZeRO checkpoint"),
+    (zero.MODEL_FILE, "a DeepSpeed checkpoint"),
+    (re.compile(r".*-\d+-of-(?!0*1\.)\d+\..*"), "a sharded Hugging Face checkpoint"),
+)
+
+
+def describe(name: str, used: Iterable[Global] = ()) -> str | None:
+    """A phrase to follow "is", from the file's own name and the classes that it uses."""
+    for pattern, whole in _BY_NAME:
+        if pattern.fullmatch(name):
+            return f"one file of {whole}. Pass its folder to read the whole"
+    is_sharded = any(map(sharded_tensors.is_sharded_class, used))
+    if (family := rank_files.family_of(name)) and (is_sharded or family.world):
+        return (
+            f"rank {family.rank_of(name)}'s file of a checkpoint with a file for each rank. Pass "
+            "its folder, or its name with * for the rank, to read the whole"
+        )
+    if is_sharded:
+        return (
+            "one rank's part of sharded tensors. To read the whole, pass a folder with every "
+            "rank's file, named like model_rank_0.pt"
+        )
+    return None

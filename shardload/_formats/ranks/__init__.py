@@ -1,0 +1,1 @@
+"""Checkpoints that each rank saved a file of."""

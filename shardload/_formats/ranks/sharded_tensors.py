@@ -1,0 +1,131 @@
+"""A pickled DTensor or ShardedTensor, as the pieces of the whole that one rank holds."""
+
+import math
+from typing import Any
+
+from shardload._base.errors import UnsupportedFormatError
+from shardload._base.text import quoted
+from shardload._formats.naming import plain_shape, plain_view
+from shardload._formats.pickles.tensors import is_shape, named_dtype
+from shardload._types import mesh_cuts, tree
+from shardload._types.geometry import Box, Shape
+from shardload._types.mesh_cuts import Cut
+from shardload._types.tree import Call, Global, Piece, Tiled, View
+
+_MOST_RUNS = 1 << 16  # that a strided placement may cut one rank's part into
+
+
+def is_sharded_class(node: Any) -> bool:
+    return (
+        type(node) is Global
+        and node.module.startswith("torch.distributed.")
+        and node.name in ("DTensor", "ShardedTensor")
+    )
+
+
+def is_sharded(node: Any) -> bool:
+    return type(node) is Call and node.func == tree.SUBCLASS and is_sharded_class(node.args[1])
+
+
+def local_pieces(file: str, name: str, node: Call) -> Tiled:
+    """Its pieces need not tile it. A malformed node raises what `parsing` reports."""
+    wrapper, kind, state = node.args
+    dtype, shape = named_dtype(wrapper.args[1]), plain_shape(wrapper.args[2])
+    try:
+        pieces = _of_dtensor(shape, _merged(state)) if kind.name == "DTensor" else _of_shards(state)
+    except NotImplementedError as cause:
+        raise UnsupportedFormatError(
+            f"{file}: {quoted(name)} {cause}, so its part is not a plain slice of its values. "
+            "Save full_tensor() of it, or use a Distributed Checkpoint."
+        ) from None
+    for box, view in pieces:
+        if (view.dtype, len(box.origin), len(box.shape)) != (dtype, len(shape), len(shape)):
+            raise ValueError("a shard does not fit its tensor")
+        if math.prod(view.shape) > view.region.reach:  # it repeats a few stored elements
+            raise ValueError("a shard is larger than its storage")
+    return Tiled(dtype, shape, tuple(pieces))
+
+
+def _merged(state: Any) -> dict[str, Any]:
+    """An object's `__dict__` and slots."""
+    if type(state) is tuple:
+        fields, slots = state
+        return {**(fields or {}), **(slots or {})}
+    return {**state}
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    return _merged(node.states[0])
+
+
+def _local_view(node: Any) -> View:
+    if (view := plain_view(node)) is None:
+        raise NotImplementedError("holds a tensor subclass, or a sparse or quantized tensor")
+    return view
+
+
+def _of_shards(state: Any) -> list[Piece]:
+    pieces = []
+    for shard in map(_fields, state[0]):
+        view, described = _local_view(shard["tensor"]), _fields(shard["metadata"])
+        box = Box(*(plain_shape(tuple(described[key])) for key in ("shard_offsets", "shard_sizes")))
+        if box.shape != view.shape:
+            raise ValueError("a shard is not the size that it says")
+        if 0 not in box.shape:
+            pieces.append(Piece(box, view))
+    return pieces
+
+
+def _of_dtensor(shape: Shape, fields: dict[str, Any]) -> list[Piece]:
+    spec = _fields(fields["_spec"])
+    mesh = _fields(spec["mesh"])
+    if mesh["_coordinate_on_dim"] is None:  # the rank is outside the mesh
+        return []
+    cuts = _cuts(spec, _mesh_shape(mesh), plain_shape(tuple(mesh["_coordinate_on_dim"])), shape)
+    held = list(map(mesh_cuts.held_runs, shape, cuts))
+    local, expected = _local_view(fields["_local_tensor"]), tuple(map(mesh_cuts.count, held))
+    if 0 in expected and 0 in local.shape:
+        return []
+    if local.shape != expected:
+        raise NotImplementedError(
+            f"has a local shape of {local.shape}, where its placements give {expected}"
+        )
+    pieces = []
+    for box, origin in mesh_cuts.placed_boxes(held):
+        region = local.region.part(Box(origin, box.shape))
+        pieces.append(Piece(box, View(local.record, local.dtype, *region, bits=local.bits)))
+    return pieces
+
+
+def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+    if "_layout" not in mesh:  # torch 2.8 and before
+        return mesh["mesh"].shape
+    layout = _fields(mesh["_layout"])
+    axes = [_fields(axis)["shape"] for axis in layout["axes"]] if "axes" in layout else None
+    # An axis that was flattened out of several has a tuple of sizes.
+    sizes = (size if type(size) is tuple else (size,) for size in axes or layout["shape"])
+    return plain_shape(tuple(math.prod(plain_shape(size)) for size in sizes))
+
+
+def _cuts(spec: dict[str, Any], mesh: Shape, coordinate: Shape, shape: Shape) -> list[list[Cut]]:
+    """For each dimension of the tensor, its cuts in the order in which they are made."""
+    may_reorder = spec.get("use_strided_shard_as_shard_order") is not False
+    cuts: list[dict[int, Cut]] = [{} for _ in shape]
+    placed = zip(spec["placements"], mesh, coordinate, strict=True)
+    for axis, (placement, ranks, position) in enumerate(placed):
+        if (kind := placement.func.name) == "Replicate":
+            continue
+        if kind not in ("Shard", "_StridedShard"):
+            raise NotImplementedError(f"has the placement {quoted(kind)}")
+        fields = _fields(placement)
+        factor = fields.get("split_factor", 1)
+        if not (is_shape((factor,)) and factor and position < ranks):
+            raise ValueError("a placement does not fit its mesh")
+        cuts[fields["dim"]][axis] = Cut(ranks, position, factor, may_reorder)
+    if math.prod(cut.split_factor for own in cuts for cut in own.values()) > _MOST_RUNS:
+        raise NotImplementedError(f"is strided into over {_MOST_RUNS} runs")
+    for entry in spec.get("shard_order") or ():
+        dim, axes = entry.args
+        if sorted(axes) == list(cuts[dim]) and all(c.split_factor == 1 for c in cuts[dim].values()):
+            cuts[dim] = {axis: cuts[dim][axis] for axis in axes}
+    return [list(own.values()) for own in cuts]

@@ -1,0 +1,153 @@
+"""Which checkpoint a folder stands for, and what `verify` makes of the rest of it."""
+
+import argparse
+import os
+import pickle
+
+import pytest
+import torch
+
+import shardload
+from shardload._storage.disk import DiskStore
+from tests.support import samples
+from tests.support.compare import assert_same
+from tests.support.samples import by_name, weights
+
+MOMENT = torch.full((64,), 0.25)
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    """As Transformers' Trainer leaves it."""
+    samples.write("torch-shards", tmp_path)
+    torch.save({"state": {0: {"exp_avg": MOMENT}}}, tmp_path / "optimizer.pt")
+    torch.save({"last_epoch": 3}, tmp_path / "scheduler.pt")
+    torch.save(argparse.Namespace(lr=1), tmp_path / "training_args.bin")
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "runs").mkdir()
+    return tmp_path
+
+
+def damage(path, tensor):
+    data, intact = path.read_bytes(), tensor.numpy().tobytes()
+    assert intact in data
+    path.write_bytes(data.replace(intact, b"\x01" + intact[1:]))
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["config.json"], r"no checkpoint.*config\.json"),
+        (["a.pt", "b.pt"], "several checkpoints"),
+        (["__0_0.distcp"], "did not finish"),
+        (["model-00001-of-00002.safetensors"], "no index"),
+        (["a_rank0.pt", "a_rank1.pt", "b_rank0.pt", "b_rank1.pt"], r"'a_rank\*.pt', 'b_rank\*.pt'"),
+        (["latest"], "names the folder 'text', which is not beside it"),
+    ],
+)
+def test_a_folder_that_is_not_one_checkpoint(names, cause, tmp_path):
+    for name in names:
+        (tmp_path / name).write_text("text")
+    with pytest.raises(shardload.UnsupportedFormatError, match=cause):
+        shardload.load(tmp_path)
+    with pytest.raises(shardload.UnsupportedFormatError):
+        shardload.verify(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["file", "s3", "gs"])
+def test_a_folder_of_steps_names_them(scheme, bucket):
+    for step in (500, 1000):
+        samples.write("safetensors", bucket.folder / "run" / f"checkpoint-{step}")
+    cause = "'checkpoint-500', 'checkpoint-1000'.*the last by number is 'checkpoint-1000'"
+    with pytest.raises(shardload.UnsupportedFormatError, match=cause):
+        shardload.load(**bucket.at("run", scheme))
+
+
+def test_the_index_of_a_variant(tmp_path):
+    index = samples.write_shards(tmp_path, weights(), "safetensors")
+    index.rename(tmp_path / "model.safetensors.index.fp16.json")
+    assert_same(shardload.load(tmp_path), weights())
+
+
+def test_a_trainers_own_files_are_not_taken_for_weights(tmp_path):
+    samples.write("safetensors", tmp_path).rename(tmp_path / "adapter_model.safetensors")
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin"):
+        torch.save({}, tmp_path / name)
+    assert_same(by_name(shardload.load(tmp_path)), weights())
+
+
+@pytest.mark.parametrize("kind", ["safetensors-shards", "dcp", "dcp-no-collectives", "zero3"])
+def test_a_folder_that_cannot_be_listed(kind, tmp_path, monkeypatch):
+    def stat(store, path, *rest, allowed=DiskStore.stat):
+        if not os.path.isfile(path):
+            raise PermissionError(f"denied: {path}")
+        return allowed(store, path, *rest)
+
+    monkeypatch.setattr(DiskStore, "stat", stat)
+    monkeypatch.setattr(DiskStore, "names_in", lambda store, path: stat(store, path))
+    assert_same(by_name(shardload.load(samples.write(kind, tmp_path))), weights())
+    assert "cannot be listed" in shardload.verify(tmp_path).unchecked[-1]
+    with pytest.raises(PermissionError, match=r"absent$"):
+        shardload.load(tmp_path / "absent")
+
+
+def test_verify_checks_every_checkpoint_file_and_lists_the_rest(trainer):
+    report = shardload.verify(trainer)
+    assert report.checksum == "verified"
+    assert report.unchecked == (f"Skipped in {trainer}: 'config.json', 'runs/'.",)
+    damage(trainer / "optimizer.pt", MOMENT)
+    damage(trainer / "pytorch_model-00002-of-00002.bin", weights()["a.weight"])
+    with pytest.raises(shardload.CorruptCheckpointError) as caught:
+        shardload.verify(trainer)
+    assert caught.value.tensors == ("a.weight", "optimizer.pt:state.0.exp_avg")
+
+
+def test_verify_with_a_filter_says_that_it_left_the_other_files(trainer):
+    damage(trainer / "optimizer.pt", MOMENT)
+    assert "'optimizer.pt'" in shardload.verify(trainer, include="a.*").unchecked[0]
+
+
+def test_verify_claims_no_more_than_every_file_allows(trainer):
+    samples.write("safetensors", trainer)
+    assert shardload.verify(trainer).checksum == "partial"
+
+
+def test_verify_takes_a_folder_of_several_checkpoints(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "a.pt")
+    torch.save({"w": MOMENT}, tmp_path / "b.pt")
+    assert shardload.verify(tmp_path).checksum == "verified"
+    damage(tmp_path / "b.pt", MOMENT)
+    with pytest.raises(shardload.CorruptCheckpointError, match=r"'b\.pt:w'"):
+        shardload.verify(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1", "git-LFS"),
+        (b"QK\3\4", "not a checkpoint"),
+        (b"PK\3\4" + bytes(99), "truncated"),
+    ],
+)
+def test_verify_fails_on_a_checkpoint_file_that_is_none(content, cause, trainer):
+    (trainer / "optimizer.pt").write_bytes(content)
+    with pytest.raises(shardload.ShardloadError, match=rf"optimizer\.pt.*{cause}"):
+        shardload.verify(trainer)
+
+
+def test_verify_skips_files_of_other_kinds_with_the_reason(trainer):
+    (trainer / "tokenizer.bin").write_bytes(b"abc")
+    (trainer / "random.pt").write_bytes(pickle.dumps([1]))
+    random, tokenizer, _ = shardload.verify(trainer).unchecked
+    assert "random.pt is a plain pickle" in random
+    assert "tokenizer.bin is not a checkpoint" in tokenizer
+
+
+def test_verify_follows_latest_beside_gathered_weights(trainer):
+    samples.write("zero3", trainer)
+    assert shardload.verify(trainer).unchecked == (
+        f"Skipped in {trainer}: 'config.json', 'runs/'.",
+    )
+    next(trainer.glob("global_step2/bf16_zero_pp_rank_2*")).unlink()
+    with pytest.raises(shardload.CorruptCheckpointError, match="lacks 'bf16_zero_pp_rank_2"):
+        shardload.verify(trainer)
