@@ -8,6 +8,7 @@ from google.oauth2.credentials import Credentials
 import shardload
 from integration.support.workers import once_under_way
 from shardload import Config
+from tests.support import samples
 from tests.support.compare import assert_same
 from tests.support.gcs import Gcs
 
@@ -70,3 +71,9 @@ def test_the_stores_reason_is_shown_without_the_token(form, gcs):
     gcs.intercept = refuse
     with pytest.raises(shardload.ShardloadError, match=r"requester pays bucket.*Bearer \*\*\*"):
         shardload.load(**gcs.at("x.pt", "gs"))
+
+
+def test_a_folder_opens_without_the_right_to_list(gcs):
+    gcs.allows_listing = False
+    samples.write("safetensors-shards", gcs.folder / "run")
+    assert_same(shardload.load(**gcs.at("run", "gs")), samples.weights())

@@ -108,6 +108,17 @@ def test_an_archived_object_is_not_a_matter_of_permission(transport, aws):
 
 
 @both_transports
+@pytest.mark.parametrize("kind", ["dcp", "safetensors-shards"])
+def test_a_folder_opens_without_the_right_to_list(kind, transport, aws):
+    aws.allows_listing, config = False, Config(transport=transport)
+    samples.write(kind, aws.folder / "run")
+    loaded = load(aws.options(), "s3://models/run", config=config)
+    assert_same(samples.by_name(loaded), samples.weights())
+    with pytest.raises(PermissionError, match=r"absent: access denied.*a missing object looks"):
+        load(aws.options(), "s3://models/absent", config=config)
+
+
+@both_transports
 @pytest.mark.parametrize("when", ["before the load", "during it"])
 def test_expired_credentials_are_refreshed(when, transport, aws, tmp_path, monkeypatch):
     def log_in(key):

@@ -26,13 +26,9 @@ def pin(where, **settings):
     return source, source.stat(source.location.path, 16)[0]
 
 
-def answer_next(bucket, status, headers=None, body="", times=1):
+def answer_next(bucket, status, headers=None, body=""):
     def intercept(request):
-        nonlocal times
-        if times := times - 1:
-            bucket.intercept = intercept
-        else:
-            bucket.intercept = None
+        bucket.intercept = None
         request.reply(status, body, headers)
         return True
 
@@ -108,6 +104,14 @@ def test_the_sdks_reads_are_pinned_too(scheme, bucket, where):
     os.utime(bucket.put("x.bin", DATA[::-1]), ns=(1, 1))
     with pytest.raises(shardload.SourceChangedError):
         source.read(file, 100, 200)
+
+
+def test_an_object_with_no_version_that_has_shrunk(bucket, where):
+    answer_next(bucket, 206, {"Content-Range": "bytes 0-15/50"}, "x" * 16)
+    source, file = pin(where)
+    answer_next(bucket, 416)
+    with pytest.raises(shardload.SourceChangedError):
+        source.read(file, 40, 50)
 
 
 def test_an_empty_object(bucket):
