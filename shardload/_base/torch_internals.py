@@ -135,10 +135,19 @@ def has_load_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_load_state_dict_pre_hooks)
 
 
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+UNTRACKED_VIEW = torch.ops.aten._unsafe_view.default  # what `reshape` calls after a copy
+
+
+def valueless_tensor(kind: type, shape: Any, dtype: torch.dtype) -> Any:
+    """A tensor of a subclass that implements every operator itself."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)  # type: ignore[type-var]
+
+
 def has_own_operators(kind: type[torch.Tensor]) -> bool:
     """Whether a tensor class may give `copy_` another meaning."""
     return kind is not torch.Tensor and not (
-        kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        kind.__torch_function__ is NO_TORCH_FUNCTION
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and kind.copy_ is torch.Tensor.copy_
     )

@@ -13,7 +13,7 @@ from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._engine.job import Job
 from shardload._engine.report import Report
-from shardload._model import locating, optimizer_state
+from shardload._model import conversions, locating, optimizer_state
 from shardload._model.custom_code import custom_code, overrides_load_state_dict
 from shardload._model.filling import Filling, any_rank, joined
 from shardload._model.layout import Layouts
@@ -103,6 +103,10 @@ class _Restoration:
             model = inner[0]
             self._names = ModelNames(filling.uri, model)
             self._saved = self._locate(model)
+        # Only torch.save keeps the order of a state dict.
+        self._is_ordered = filling.manifest.format in ("torch", "torch-legacy")
+        if (pretrained := conversions.pretrained_in(model)) is not None:
+            self._convert(pretrained)
         self._layouts = Layouts(filling.uri, goal.model, goal.device)
         self._weights = Weights(
             filling, model, self._names, self._layouts, self._saved, goal.strict
@@ -122,6 +126,12 @@ class _Restoration:
             saved.entries.update((str(k), node) for k, node in members if names.has(str(k)))
         return saved
 
+    def _convert(self, pretrained: Any) -> None:
+        filling, entries = self._filling, self._saved.entries
+        infos = {info.path[0]: info for info in filling.tensors_in(entries) if len(info.path) == 1}
+        if found := conversions.converted(filling.uri, pretrained, self._names, entries, infos):
+            self._saved, self._is_ordered = self._saved._replace(entries=found), False
+
     def request_optimizers(self, filling: Filling) -> None:
         if not self._goal.optimizers:
             return
@@ -132,9 +142,7 @@ class _Restoration:
                 f"{filling.uri} holds no optimizer state dict. Pass the file that has it as "
                 "optimizer_uri=; to start the optimizer afresh, leave optimizer= out."
             )
-        # Only torch.save keeps the order of a state dict.
-        is_ordered = self._filling.manifest.format in ("torch", "torch-legacy")
-        order = [self._names.find(name) for name in self._saved.entries] if is_ordered else []
+        order = list(map(self._names.find, self._saved.entries)) if self._is_ordered else []
         infos = {id(info.node): info for info in reversed(list(filling.selected.tensors.values()))}
         matcher = Matcher(self._names, self._saved.prefix, order, infos, self._weights.saved_shape)
         taken: set[str] = set()
