@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import ray.train
@@ -103,6 +104,30 @@ def test_a_checkpoint_in_a_bucket_is_read_by_ranges(minio):
     restored = shardload.load_into(model, Checkpoint("bucket/run/checkpoint_1", fs), exclude="junk")
     assert torch.equal(model[0].weight, source[0].weight)
     assert restored.report.bytes_read < 10_000
+
+
+def test_the_latest_checkpoint_in_a_bucket_is_pinned_and_has_its_optimizer(bucket, monkeypatch):
+    source = net()
+    step(source, optimizer := torch.optim.AdamW(source.parameters()), 0)
+    for name, saved in {"weights": source, "other": net(), "optimizer": optimizer}.items():
+        bucket.put(f"run/{name}.pt", {**saved.state_dict(), "padding": torch.ones(1 << 17)})
+    login = {"access_key": "key", "secret_key": "secret", "region": "us-east-1"}
+    latest = Checkpoint("bucket/run", S3FileSystem(**login, endpoint_override=bucket.url))
+    callback = LoadCallback("first.pt", filename="weights.pt", optimizer_uri="first-optimizer.pt")
+    monkeypatch.setattr(shardload.train, "_installed", callback)
+    monkeypatch.setattr(ray.train, "get_checkpoint", lambda: latest)
+    monkeypatch.setattr(ray.train, "get_context", lambda: Mock(get_world_size=lambda: 1))
+    resumed = torch.optim.AdamW((model := net()).parameters())
+    restore(model, optimizer=resumed, strict=False)
+    torch.testing.assert_close(model.state_dict(), source.state_dict())
+    torch.testing.assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+
+    def rewrite_before_each_answer(request):
+        bucket.put("run/weights.pt", {**net().state_dict(), "padding": torch.rand(1 << 17)})
+
+    bucket.intercept = rewrite_before_each_answer
+    with pytest.raises(shardload.SourceChangedError):
+        restore(model, strict=False)
 
 
 def test_misuse_is_named():

@@ -141,7 +141,7 @@ UNTRACKED_VIEW = torch.ops.aten._unsafe_view.default  # what `reshape` calls aft
 
 def valueless_tensor(kind: type, shape: Any, dtype: torch.dtype) -> Any:
     """A tensor of a subclass that implements every operator itself."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)  # type: ignore[type-var]
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
 
 
 def has_own_operators(kind: type[torch.Tensor]) -> bool:

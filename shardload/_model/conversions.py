@@ -60,11 +60,11 @@ def converted(
 
     targets: dict[str, tuple[str, str | None]] = {}
     for name in sorted(infos, key=loading.dot_natural_key):
-        target = loading.rename_source_key(canonical(name), renamings, converters, prefix, own)
-        if target[0] not in own:
-            target = loading.rename_source_key(canonical(name), [], [], prefix, own)
-        if target[0] in own:
-            targets[name] = target
+        found = loading.rename_source_key(canonical(name), renamings, converters, prefix, own)
+        if found[0] not in own:
+            found = loading.rename_source_key(canonical(name), [], [], prefix, own)
+        if found[0] in own:
+            targets[name] = found
     # Some conversions keep the name, so where none is new, only the file's can tell.
     if all(canonical(name) in own for name in targets) and not _SAVE_PRETRAINED_FILE.search(uri):
         return None

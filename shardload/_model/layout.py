@@ -1,6 +1,5 @@
 """Which elements of a tensor this rank holds."""
 
-import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -15,7 +14,8 @@ from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
 from shardload._distributed.devices import CPU, Device
 from shardload._distributed.node import this_device
-from shardload._types.geometry import Box, Shape, chunk_range
+from shardload._types.geometry import Box, Shape
+from shardload._types.mesh_cuts import Cut, count, held_runs, placed_boxes
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,15 @@ def _sharded(uri: str, name: str, tensor: Any, place: torch.device) -> Layout:
     if (coordinate := mesh.get_coordinate()) is not None:
         held = _held_indices(shape, placements, tuple(mesh.shape), coordinate)
         if held is None or (
-            local.numel() + math.prod(map(_count, held))
-            and tuple(map(_count, held)) != tuple(local.shape)
+            local.numel() + math.prod(map(count, held))
+            and tuple(map(count, held)) != tuple(local.shape)
         ):
             raise MismatchError(
                 f"{uri}: {quoted(name)} has the placements {placements} and the local shape "
                 f"{tuple(local.shape)}, which are not a plain slice of its values. Redistribute it "
                 "to Shard or Replicate before loading."
             )
-        boxes = _boxes(held)
+        boxes = placed_boxes(held)
     return Layout(shape, tuple(local.shape), boxes, place, mesh, placements)
 
 
@@ -111,48 +111,11 @@ def _held_indices(
     shape: Shape, placements: Sequence[Any], mesh_shape: Shape, coordinate: Sequence[int]
 ) -> list[list[range]] | None:
     """For each dimension, the runs of indices that this rank holds, in local order."""
-    cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]  # ranks, this rank, split factor
-    for placement, count, index in zip(placements, mesh_shape, coordinate, strict=True):
+    cuts: list[list[Cut]] = [[] for _ in shape]
+    for placement, ranks, position in zip(placements, mesh_shape, coordinate, strict=True):
         factor = torch_internals.strided_shard_factor(placement)
         if factor is not None or placement.is_shard():
-            cuts[placement.dim].append((count, index, factor or 1))
+            cuts[placement.dim].append(Cut(ranks, position, factor or 1))
         elif not placement.is_replicate():
             return None
-    return [_cut([range(size)], steps) for size, steps in zip(shape, cuts, strict=True)]
-
-
-def _cut(runs: list[range], steps: list[tuple[int, int, int]]) -> list[range]:
-    if not steps:
-        return runs
-    (count, index, factor), *later = steps
-    if factor > 1 and factor == math.prod(step[0] for step in later):
-        # FSDP2 over tensor parallel: it shards what tensor parallel has left on this rank.
-        return _cut(_cut(runs, later), [(count, index, 1)])
-    stripes = (_chunk(runs, factor, stripe) for stripe in range(factor))
-    return _cut([run for stripe in stripes for run in _chunk(stripe, count, index)], later)
-
-
-def _chunk(runs: list[range], count: int, index: int) -> list[range]:
-    wanted, at, found = chunk_range(_count(runs), count, index), 0, []
-    for run in runs:
-        if part := run[max(0, wanted.start - at) : max(0, wanted.stop - at)]:
-            found.append(part)
-        at += len(run)
-    return found
-
-
-def _count(runs: list[range]) -> int:
-    return sum(map(len, runs))
-
-
-def _boxes(held: list[list[range]]) -> list[tuple[Box, Shape]]:
-    placed = [
-        zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False) for runs in held
-    ]
-    return [
-        (
-            Box(tuple(run.start for run, _ in corner), tuple(len(run) for run, _ in corner)),
-            tuple(at for _, at in corner),
-        )
-        for corner in itertools.product(*placed)
-    ]
+    return list(map(held_runs, shape, cuts))

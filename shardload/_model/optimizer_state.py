@@ -81,7 +81,7 @@ class OptimizerState:
             for name, node in entry.items():
                 if (info := matcher.infos.get(id(node))) is None:
                     continue
-                info = saved_dtensors.usable(filling.uri, info, param)
+                info = saved_dtensors.usable(filling.uri, info, param, layouts)
                 states[key][name] = info.node
                 if info.kind != "dense" or name == "step":
                     continue

@@ -43,7 +43,8 @@ class Weights:
         for info in filling.tensors_in(self._nodes):
             if len(info.path) == 1:
                 [key] = info.path
-                self._infos[key] = saved_dtensors.usable(filling.uri, info, names.tensors.get(key))
+                live = names.tensors.get(key)
+                self._infos[key] = saved_dtensors.usable(filling.uri, info, live, layouts)
         self._nodes.update((key, info.node) for key, info in self._infos.items() if info)
         self._verdict = Verdict(filling.uri, names, list(saved.entries))
         # Entries beside a bare state dict that the model has no use for, such as "step".
