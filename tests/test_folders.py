@@ -42,6 +42,7 @@ def damage(path, tensor):
         (["__0_0.distcp"], "did not finish"),
         (["model-00001-of-00002.safetensors"], "no index"),
         (["a_rank0.pt", "a_rank1.pt", "b_rank0.pt", "b_rank1.pt"], r"'a_rank\*.pt', 'b_rank\*.pt'"),
+        (["lora_rank8.pt", "lora_rank16.pt"], "several checkpoints"),
         (["latest"], "names the folder 'text', which is not beside it"),
     ],
 )
@@ -151,3 +152,12 @@ def test_verify_follows_latest_beside_gathered_weights(trainer):
     next(trainer.glob("global_step2/bf16_zero_pp_rank_2*")).unlink()
     with pytest.raises(shardload.CorruptCheckpointError, match="lacks 'bf16_zero_pp_rank_2"):
         shardload.verify(trainer)
+
+
+def test_verify_fails_when_the_only_weights_are_in_a_step_that_is_gone(tmp_path):
+    torch.save({"last_epoch": 3}, tmp_path / "scheduler.pt")
+    (tmp_path / "latest").write_text("global_step2")
+    with pytest.raises(shardload.UnsupportedFormatError, match="not beside it"):
+        shardload.verify(tmp_path)
+    samples.write("torch", tmp_path)
+    assert "'latest'" in shardload.verify(tmp_path).unchecked[0]

@@ -128,6 +128,13 @@ def test_a_foreign_file_is_named(name, other, cause, tmp_path):
         shardload.load(tmp_path)
 
 
+def test_a_file_of_a_save_in_another_precision(tmp_path):
+    other = OPTIM(1).replace("bf16_", "")
+    shutil.copy(write_zero(tmp_path, weights(), 2) / OPTIM(1), tmp_path / other)
+    with pytest.raises(shardload.CorruptCheckpointError, match=f"{other} does not belong"):
+        shardload.load(tmp_path)
+
+
 def test_one_ranks_file_under_anothers_name(tmp_path):
     shutil.copy(write_zero(tmp_path, weights(), 3) / OPTIM(0), tmp_path / OPTIM(1))
     with pytest.raises(shardload.CorruptCheckpointError, match=r"rank_1.*saved as '.*rank_0"):

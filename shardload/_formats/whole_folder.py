@@ -50,11 +50,14 @@ def _main_checkpoint(builder: ManifestBuilder, found: Listing) -> Contents | Non
     )
     if len(candidates) > 1 and not is_unfinished:
         return None
+    if list(candidates) == [LATEST]:
+        step = folder.named_by(builder, builder.peek(builder.inside(found.path, LATEST)))
+        candidates = folder.candidates(step)
     try:
         with builder.undone_on_error():
             return contents.of_folder(builder, found)
     except UnsupportedFormatError as error:
-        if is_unfinished or not any(read or name == LATEST for name, read in candidates.items()):
+        if is_unfinished or not any(candidates.values()):  # only a set of files can be taken apart
             raise
         builder.unchecked.append(f"The files were checked one by one, not as a whole: {error}")
         return None

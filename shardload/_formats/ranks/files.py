@@ -95,8 +95,13 @@ def family_for(pattern: str) -> Family | None:
 
 def families(names: Iterable[str]) -> list[Family]:
     """Those that have several files among `names`, or whose names promise several."""
-    members: dict[Family, list[str]] = defaultdict(list)
+    members: dict[Family, list[int]] = defaultdict(list)
     for name in names:
         if family := family_of(name):
-            members[family].append(name)
-    return [family for family, found in members.items() if len(found) > 1 or family.world]
+            members[family].append(family.rank_of(name) or 0)
+    return [family for family, ranks in members.items() if family.world or _are_ranks(ranks)]
+
+
+def _are_ranks(numbers: list[int]) -> bool:
+    """Not so for "lora_rank8.pt" and "lora_rank16.pt"."""
+    return len(numbers) > 1 and (0 in numbers or max(numbers) - min(numbers) < len(numbers))

@@ -134,7 +134,8 @@ class _Merger:
         if not tiles(whole.shape, list(by_box)):
             raise self._not_tiled(name, whole, holders, by_box)
         pieces = tuple(Piece(box, views[0][1]) for box, views in by_box.items())
-        stored = (whole.dtype, whole.shape, *((b, v.record, v.region) for b, v in pieces))
+        places = ((box, view.record, view.region, str(view.bits)) for box, view in pieces)
+        stored = (whole.dtype, whole.shape, *places)
         joined = pieces[0].view if len(pieces) == 1 else replace(whole, pieces=pieces)
         joined = self._tied.setdefault(stored, joined) if pieces else joined
         for views in by_box.values():

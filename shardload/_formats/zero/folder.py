@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import quoted
 from shardload._formats import torch_pickle
 from shardload._formats.listing import Listing
@@ -50,10 +49,8 @@ def _read_optimizer_files(builder: ManifestBuilder, folder: Listing) -> list[Opt
         raise membership.missing(folder.name, ["[bf16_]zero_pp_rank_*_mp_rank_00_optim_states.pt"])
     if len({match[1] for match in found}) > 1:
         odd, usual = membership.odd_one_out([match[1] for match in found]) or (0, 0)
-        raise UnsupportedFormatError(
-            f"{folder.name} holds two saves, one in bf16: {quoted(found[odd][0])} does not belong "
-            f"with {quoted(found[usual][0])}. Remove the files of the earlier one."
-        )
+        shown = builder.source.store.name(builder.inside(folder.path, found[odd][0]))
+        raise membership.foreign(shown, f"its precision is not that of {quoted(found[usual][0])}")
     name_of = f"{found[0][1] or ''}zero_pp_rank_{{}}_mp_rank_00_optim_states.pt".format
 
     def read_files(names: list[str]) -> list[OptimizerStates]:
