@@ -3,16 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # For this environment only. The package itself takes any torch from 2.11 on.
 TORCH := torch==2.13.0
+DEEPSPEED := deepspeed==0.20.3
+DEEPSPEED_VENV ?= $(VENV)-deepspeed
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
+FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
-.PHONY: demo test lint bench fuzz mutate chaos
+.PHONY: demo test test-deepspeed lint bench fuzz mutate chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-deepspeed: $(DEEPSPEED_VENV)/.installed
+	$(DEEPSPEED_VENV)/bin/python -m pytest hosts/deepspeed $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -42,4 +48,12 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.with-%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[$*]"
+	touch $@
+
+# Apart, so that the other tests show that DeepSpeed is not needed. It borrows the main one's torch.
+$(DEEPSPEED_VENV)/.installed: $(VENV)/.with-test
+	$(BIN)/python -m venv $(DEEPSPEED_VENV)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
+		> "$$(echo $(DEEPSPEED_VENV)/lib/python*/site-packages)/main.pth"
+	DS_ACCELERATOR=cpu $(DEEPSPEED_VENV)/bin/python -m pip install --quiet $(TORCH) $(DEEPSPEED)
 	touch $@
