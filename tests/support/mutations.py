@@ -1,5 +1,6 @@
 """Seeded damage to sample checkpoints, and the verdict on each result."""
 
+import pickletools
 import random
 import warnings
 
@@ -11,6 +12,10 @@ from tests.support.compare import assert_same
 _CASES = ["adam", "views", "containers", "sparse_compressed", "quant_per_channel", "be_float32"]
 _CASES += ["nested_tensor", "parameter", "zip64_fields", "legacy_adam", "legacy_sparse_coo"]
 _WHOLLY_CHECKED = ("torch", "deflated", "ranks", "zero2", "zero3")
+_VALUE_OPCODES = {"BININT1", "BININT2", "BINUNICODE", "BINGET", "NONE", "TUPLE", "TUPLE1", "TUPLE2"}
+_VALUE_OPCODES |= {"SETITEM", "SETITEMS", "APPEND", "APPENDS"}
+_VALUES = [b"K\0", b"K\1", b"K\2", b"K\x09", b"J\xff\xff\xff\xff", b"J\xff\xff\xff\x7f", b"N"]
+_VALUES += [b"]", b"}", b")", b"\x88", b"K\3\x85", b"]K\1a", b"X\1\0\0\0a", b"G\x7f\xf0" + bytes(6)]
 _EDGES = [b"\0", b"\xff", b"\x7f", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\xff" * 8, bytes(8)]
 
 
@@ -36,6 +41,15 @@ def mutate(data, rng):
     return bytes(data)
 
 
+def change_a_value(pickled, rng):
+    """The result is still a pickle, so it reaches the code that gives its values a meaning."""
+    ops = list(pickletools.genops(pickled))
+    at = rng.choice([at for at, (op, _, _) in enumerate(ops) if op.name in _VALUE_OPCODES])
+    stop = ops[at + 1][2]
+    # POP discards what the opcode made, and the memo takes the new value in its place.
+    return pickled[:stop] + b"0" + rng.choice(_VALUES) + pickled[stop:]
+
+
 class Mutator:
     def __init__(self, folder):
         self._subjects = []  # the path to load, and whether all of its bytes have a checksum
@@ -59,7 +73,8 @@ class Mutator:
             original = shardload.load(path)
             # A bad pickle under a right CRC.
             if is_checked and victim.suffix == ".pt" and rng.random() < 0.3:
-                damaged, is_checked = change(intact, "data.pkl", lambda b: mutate(b, rng)), False
+                edit = rng.choice([mutate, change_a_value])
+                damaged, is_checked = change(intact, "data.pkl", lambda b: edit(b, rng)), False
             else:
                 damaged = mutate(intact, rng)
             victim.write_bytes(damaged)

@@ -8,8 +8,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 _DECODER = {
-    "vocab_size": 2000, "hidden_size": 128, "intermediate_size": 192,
-    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+    "vocab_size": 2000,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
 }
 _BERT = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
 

@@ -17,7 +17,7 @@ from shardload._formats.naming import plain_view
 from shardload._formats.ranks import membership
 from shardload._formats.zero.states import ModelStates, OptimizerStates, flat_view
 from shardload._types.geometry import Box, Region, Shape, contiguous_stride
-from shardload._types.tree import Piece, Tiled, View
+from shardload._types.tree import Call, Piece, Tiled, View
 
 
 class _Run(NamedTuple):
@@ -54,7 +54,7 @@ def assemble(
     builder.allow_tensors(model.saved.name, count * len(models))
     root = {name: _as_fp32(t) for name, t in model.module.items() if name in model.buffer_names}
     for name, shape in model.frozen_shapes.items():
-        root[name] = _frozen_in_stage_3(models, name, shape) if is_stage_3 else model.frozen[name]
+        root[name] = (_frozen_in_stage_3 if is_stage_3 else _frozen_whole)(models, name, shape)
     root |= (_trained_in_stage_3 if is_stage_3 else _trained_by_group)(model, optimizers)
     root |= {alias: root[source] for alias, source in model.aliases.items() if source in root}
     if left := [name for name, t in model.module.items() if name not in root and plain_view(t)]:
@@ -130,6 +130,13 @@ def _trained_in_stage_3(model: ModelStates, optimizers: list[OptimizerStates]) -
         found[name] = _tiled(shape, optimizers[0].partitions[0].dtype, _parts(ranks, start, shape))
         start += -(-math.prod(shape) // len(ranks))
     return found
+
+
+def _frozen_whole(models: list[ModelStates], name: str, shape: Shape) -> Any:
+    node = models[0].frozen[name]
+    if type(node) is not Call and (type(node) is not View or node.shape != shape):
+        raise ValueError("a frozen parameter is not what it describes")
+    return node
 
 
 def _frozen_in_stage_3(models: list[ModelStates], name: str, shape: Shape) -> Tiled:
