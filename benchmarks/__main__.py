@@ -1,40 +1,62 @@
-"""`python -m benchmarks [SUITE ...]`: measures, then rewrites the figures in the docs."""
+"""`python -m benchmarks [SECTION ...]`: measures, and rewrites those sections of the results."""
 
 import argparse
-import json
+import contextlib
+import sys
 import tempfile
+import time
+import traceback
 from pathlib import Path
 
-from tests.support import loopback, minio
+from tests.support import loopback
 
-RESULTS = Path(__file__).with_name("results.json")
+
+def _arguments(known):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(known)}; by default, all")
+    add("--repeats", type=int, help="trials of each contender; by default, the section's own")
+    add("--baseline", type=Path, metavar="DIR", help="another checkout of shardload to compare")
+    add("--only", default="", metavar="REGEX", help="these contenders alone; publishes nothing")
+    add("--tune", action="store_true", help="try each peer's settings, and keep the fastest")
+    add("--folder", type=Path, metavar="DIR", help="keep the checkpoints here for later runs")
+    add("--no-publish", action="store_true", help="print the results, and change no file")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(known):
+        parser.error(f"unknown sections: {', '.join(unknown)}")
+    if arguments.baseline and not (arguments.baseline / "shardload").is_dir():
+        parser.error(f"{arguments.baseline} is not a checkout of shardload")
+    return arguments
 
 
 def main():
-    from benchmarks import faults, on_ray, one_process, publishing, scale_model, sharded
+    from benchmarks import nginx, publishing, sections
     from benchmarks.stage import Stage
+    from tests.support import minio
 
-    others = {"sharded": sharded.run, "ray": on_ray.run, "faults": faults.run}
-    known = [*one_process.SUITES, *others, "model"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(known)}")
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(known):
-        parser.error(f"unknown suites: {', '.join(unknown)}")
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
-        for suite in arguments.suites or known:
-            if suite.startswith("minio") and not minio.is_installed():
-                print(f"{suite}: not run, because minio is not on PATH")
-            elif suite == "model":
-                results[suite] = list(scale_model.rows())
-            elif suite in others:
-                results[suite] = others[suite](stage, arguments.repeats)
-            else:
-                results[suite] = one_process.run(stage, suite, arguments.repeats)
-            RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    publishing.publish(results)
+    known, summary, failed = sections.find(), [], []
+    arguments, servers = _arguments(known), {"nginx": nginx, "minio": minio}
+    with contextlib.ExitStack() as stack:
+        folder = arguments.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for name in arguments.sections or known:
+            section, began = known[name], time.monotonic()
+            if missing := [need for need in section.needs if not servers[need].is_installed()]:
+                summary.append(f"{name}: not run, for want of {' and '.join(missing)}")
+                continue
+            try:
+                with Stage(folder, arguments.baseline, arguments.only, arguments.tune) as stage:
+                    result = section.run(stage, arguments.repeats or section.repeats)
+            except Exception:  # the other sections are still worth their time
+                traceback.print_exc()
+                failed.append(name)
+                continue
+            print(f"\n{publishing.section_text(section, result)}\n", flush=True)
+            summary.append(f"{name}: {time.monotonic() - began:.0f} s")
+            summary += publishing.against_baseline(result)
+            if not (arguments.no_publish or arguments.only):
+                publishing.publish(known, name, result)
+    print(*summary, sep="\n")
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The benchmark's checkpoints, and a digest that shows whether a loader got them right."""
 
+import math
 import zipfile
 from unittest import mock
 
@@ -26,11 +27,14 @@ def shapes_for(gigabytes):
 
 
 def weights(gigabytes=1):
-    noise = np.random.default_rng(0)
-    return {
-        name: torch.from_numpy(noise.integers(0, 0x7F00, shape, np.int16)).view(torch.bfloat16)
-        for name, shape in shapes_for(gigabytes).items()
-    }
+    noise = np.random.SFC64(0)
+
+    def random(shape):
+        bits = noise.random_raw(math.prod(shape) // 4).view(np.int16)
+        bits &= 0x3FFF  # finite
+        return torch.from_numpy(bits.reshape(shape)).view(torch.bfloat16)
+
+    return {name: random(shape) for name, shape in shapes_for(gigabytes).items()}
 
 
 def many_tensors(count=100_000):

@@ -1,9 +1,14 @@
 """Each contender does its imports and makes its client, then returns the call to be timed."""
 
+import ctypes
+import importlib
 import os
+import re
 import socket
-import ssl
+import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -42,11 +47,22 @@ def _touched(state):
     return state
 
 
+def private(name):
+    """A private class or function of shardload, wherever this checkout keeps it."""
+    import shardload
+
+    top = Path(shardload.__file__).parent
+    defines = re.compile(rf"(?m)^(class|def) {name}\b").search
+    [path] = (path for path in top.rglob("*.py") if defines(path.read_text()))
+    module = ".".join(path.relative_to(top.parent).with_suffix("").parts)
+    return getattr(importlib.import_module(module), name)
+
+
 def _shardload_ready(source):
     import shardload
-    from shardload._storage.location import Location
 
-    Location.of(source.uri, source.options).connect(shardload.Config()).close()
+    location = private("Location").of(source.uri, source.options)
+    location.connect(shardload.Config()).close()
     return shardload.load, shardload.verify
 
 
@@ -115,8 +131,15 @@ def runai_load(source, **settings):
     return load
 
 
-def bare_sockets(source, connections):
-    """The limit: one request on each socket, and the bytes thrown away unchecked."""
+def _compiled(name):
+    with tempfile.TemporaryDirectory() as folder:
+        code, built = Path(__file__).with_name(name), f"{folder}/built.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", code, "-o", built, "-lssl"], check=True)
+        return ctypes.CDLL(built)
+
+
+def native_loop(source, connections, tuned=True):
+    """The limit: one request on each socket, and the bytes thrown away unchecked, in C."""
     if source.uri.startswith("s3://"):
         options = {**source.options, "config_kwargs": {"signature_version": "s3v4"}}
         fs, path = source._replace(options=options).filesystem()
@@ -124,19 +147,15 @@ def bare_sockets(source, connections):
     else:
         fs, path = source.filesystem()
         url = urlsplit(fs.url(path))
-    bundle = source.options.get("client_kwargs", {}).get("verify")
-    tls = bundle and ssl.create_default_context(cafile=bundle)
+    loop = _compiled("native_loop.c")
+    loop.new_context.restype, loop.drain.restype = ctypes.c_void_p, ctypes.c_long
+    context = ctypes.c_void_p(loop.new_context() if url.scheme == "https" else None)
 
     def read(index):
         start, stop = (source.size * n // connections for n in (index, index + 1))
-        sock, buffer = socket.create_connection((url.hostname, url.port)), bytearray(MIB)
-        with tls.wrap_socket(sock, server_hostname=url.hostname) if tls else sock as sock:
-            head = f"Host: {url.netloc}\r\nRange: bytes={start}-{stop - 1}"
-            sock.sendall(f"GET {url.path}?{url.query} HTTP/1.1\r\n{head}\r\n\r\n".encode())
-            left = stop - start - len(sock.recv(4096).partition(b"\r\n\r\n")[2])
-            flags = 0 if tls else socket.MSG_WAITALL
-            while left and (count := sock.recv_into(buffer, min(left, MIB), flags)):
-                left -= count
-        return stop - start - left
+        head = f"Host: {url.netloc}\r\nRange: bytes={start}-{stop - 1}"
+        request = f"GET {url.path}?{url.query} HTTP/1.1\r\n{head}\r\n\r\n".encode()
+        with socket.create_connection((url.hostname, url.port)) as sock:
+            return loop.drain(sock.fileno(), context, tuned, request, ctypes.c_long(stop - start))
 
     return lambda: sum(ThreadPoolExecutor(connections).map(read, range(connections)))

@@ -1,8 +1,13 @@
-"""1 GB from a throttled store that misbehaves. Every trial checks the tensors, as in all suites."""
+"""1 GB from a throttled store that misbehaves. Every trial checks the tensors, as always."""
+
+import contextlib
+import functools
+import itertools
 
 import shardload
 from benchmarks import checkpoints, contenders
-from benchmarks.measuring import in_fresh_process, measure, warm_memory
+from benchmarks.measuring import FreshProcess, measure, take_turns, warm_memory
+from benchmarks.sections import Section
 
 FAULTS = {
     "no faults": {},
@@ -15,9 +20,13 @@ FAULTS = {
 }
 
 
+def _get_ready(sources):
+    for source in sources:
+        contenders.shardload_load(source)
+    warm_memory(sources[0].size)
+
+
 def _trial(source, expected):
-    contenders.shardload_load(source)
-    warm_memory(source.size)
     reports = []
     state, figures = measure(
         lambda: shardload.load(source.uri, storage_options=source.options, on_report=reports.append)
@@ -27,18 +36,28 @@ def _trial(source, expected):
 
 
 def run(stage, repeats):
-    results = {}
-    try:
-        for _ in range(repeats):
-            for store in ("s3", "gs"):
-                for name, faults in FAULTS.items():
-                    stage.bucket.faults = faults
-                    source, label = stage.source(store, "1gb.pt"), f"{store}://, {name}"
-                    stage.take_counts(store)
-                    figures = in_fresh_process(_trial, source, stage.digests["1gb.pt"])
-                    figures |= {**stage.take_counts(store), "size": source.size}
-                    results.setdefault(label, []).append(figures)
-                    print(f"faults: {label} {figures['seconds']:.3f} s", flush=True)
-    finally:
-        stage.bucket.faults = {}
-    return results
+    """Waits dominate here, so one process serves all of a checkout's trials."""
+    sources = {store: stage.source(store, "1gb.pt") for store in ("s3", "gs")}
+    processes, seeds = {}, {checkout: itertools.count() for checkout in stage.checkouts.values()}
+
+    def once(store, faults, checkout):
+        stage.bucket.faults = faults
+        stage.bucket.random.seed(next(seeds[checkout]))  # the same luck for the baseline
+        stage.take_counts(store)
+        figures = processes[checkout].run(_trial, sources[store], stage.digests["1gb.pt"])
+        return {**figures, **stage.take_counts(store), "size": sources[store].size}
+
+    cases = [*(("s3", name) for name in FAULTS), ("gs", "5% of each")]
+    turns = {
+        f"shardload, {store}://, {name}": functools.partial(once, store, FAULTS[name])
+        for store, name in cases
+    }
+    stage.set_cache("s3", "1gb.pt")
+    with contextlib.ExitStack() as stack:
+        for checkout in stage.checkouts.values():
+            processes[checkout] = stack.enter_context(FreshProcess(checkout))
+            processes[checkout].run(_get_ready, list(sources.values()))
+        return take_turns(stage, repeats, turns)
+
+
+SECTIONS = [Section("faults", "A failing store, throttled HTTP", run, place=40)]

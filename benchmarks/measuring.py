@@ -1,9 +1,13 @@
 """Times one call, in a process of its own."""
 
 import contextlib
+import ctypes
 import mmap
 import multiprocessing
+import os
 import re
+import sys
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -12,13 +16,27 @@ import torch
 
 from benchmarks.checkpoints import digest
 
+BASELINE = " (baseline)"
+# A peer that takes this long is so far behind that one trial says enough.
+_SLOW_S = 4.0
+_LONGEST_TRIAL_S = 600
+_MCL_CURRENT = 1
+
+# Processes are forked from one that has imported torch, which takes longer than most trials.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["benchmarks.measuring"])
+
 
 def _memory(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def warm_memory(nbytes):
-    """A virtual machine is slow to touch pages, of either size, that it gave back to its host."""
+def warm_memory(nbytes, since=None):
+    """A virtual machine is slow to touch pages, of either size, that it gave back to its host.
+
+    `since` is a monotonic time after which no large process has ended.
+    """
+    since = since or time.monotonic()
     with contextlib.ExitStack() as held:
         ordinary = min(nbytes, 1 << 30)  # more would push a large file out of the page cache
         for advice, size in ((mmap.MADV_NOHUGEPAGE, ordinary), (mmap.MADV_HUGEPAGE, nbytes)):
@@ -26,7 +44,7 @@ def warm_memory(nbytes):
             pages.madvise(advice)
             torch.frombuffer(pages, dtype=torch.uint8)[::4096].fill_(1)
         # Linux gives free pages back in sweeps 2 s apart. Let a pending one pass first.
-        time.sleep(2.1)
+        time.sleep(max(0.0, since + 2.1 - time.monotonic()))
 
 
 def measure(call):
@@ -38,20 +56,98 @@ def measure(call):
     return result, {"seconds": seconds, "cpu_s": cpu, "peak_bytes": _memory("VmHWM") - idle}
 
 
-def _trial(contender, source, settings, expected):
+def measure_beside_busy_thread(call):
+    """As `measure`, while another thread runs Python. That thread's CPU time is left out."""
+    is_done, busy_s = False, []
+
+    def spin():
+        while not is_done:
+            pass
+
+    def timed():
+        busy_s.append(time.clock_gettime(clock))
+        result = call()
+        busy_s.append(time.clock_gettime(clock))
+        return result
+
+    (thread := threading.Thread(target=spin, daemon=True)).start()
+    clock = time.pthread_getcpuclockid(thread.ident)
+    result, figures = measure(timed)
+    is_done = True
+    thread.join()
+    return result, {**figures, "cpu_s": figures["cpu_s"] - (busy_s[1] - busy_s[0])}
+
+
+def _start(checkout):
+    # Take our own copy of each page now, or the first write to each would be part of the trial.
+    libc = ctypes.CDLL(None)
+    libc.mlockall(_MCL_CURRENT)
+    libc.munlockall()
+    if checkout:
+        assert "shardload" not in sys.modules
+        sys.path.insert(0, str(checkout))
+        # Ray's workers look in both.
+        os.chdir(checkout)
+        os.environ["PYTHONPATH"] = f"{checkout}{os.pathsep}{Path(__file__).parents[1]}"
+
+
+class FreshProcess(contextlib.AbstractContextManager):
+    """It imports shardload from `checkout`, one of the values of `Stage.checkouts`."""
+
+    def __init__(self, checkout=None):
+        self._pool = ProcessPoolExecutor(1, _context, _start, (checkout,))
+        self._pid = self._pool.submit(os.getpid).result()
+
+    def submit(self, function, *arguments):
+        return self._pool.submit(function, *arguments)
+
+    def run(self, function, *arguments):
+        return self.submit(function, *arguments).result(_LONGEST_TRIAL_S)
+
+    def __exit__(self, kind, *_):
+        if kind:  # it may be stuck
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, 9)
+        self._pool.shutdown()
+
+
+def in_fresh_process(function, *arguments, checkout=None):
+    with FreshProcess(checkout) as process:
+        return process.run(function, *arguments)
+
+
+def _trial(contender, source, settings, expected, busy, began):
     call = contender(source, **settings)
-    warm_memory(source.size + (128 << 20))
-    result, figures = measure(call)
+    warm_memory(source.size + (128 << 20), began)
+    result, figures = (measure_beside_busy_thread if busy else measure)(call)
     # A contender that keeps no tensors returns the number of bytes that it covered.
     if not (result == source.size if isinstance(result, int) else digest(result) == expected):
         raise AssertionError(f"{contender.__name__} got {source.uri} wrong")
     return figures
 
 
-def in_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def trial(contender, source, settings, expected, *, busy=False, checkout=None):
+    arguments = contender, source, settings, expected, busy, time.monotonic()
+    return in_fresh_process(_trial, *arguments, checkout=checkout)
 
 
-def trial(contender, source, settings, expected):
-    return in_fresh_process(_trial, contender, source, settings, expected)
+def take_turns(stage, repeats, contenders):
+    """Trials by label. `contenders` gives each label a function from a checkout to one trial.
+
+    Those whose label starts with "shardload" are run for the baseline too.
+    """
+    entrants = {
+        label + suffix: (once, checkout)
+        for label, once in contenders.items()
+        for suffix, checkout in stage.checkouts.items()
+        if (label.startswith("shardload") or not checkout) and stage.wants(label + suffix)
+    }
+    results = {label: [] for label in entrants}
+    for _ in range(repeats):
+        for label, (once, checkout) in entrants.items():
+            trials = results[label]
+            is_close = label.startswith(("shardload", "Run:ai"))
+            if is_close or not trials or trials[0]["seconds"] < _SLOW_S:
+                trials.append(once(checkout))
+                print(f"{label}: {trials[-1]['seconds']:.3f} s", flush=True)
+    return results

@@ -28,6 +28,7 @@ http {{
     log_format sent $body_bytes_sent;
     access_log {home}/access.log sent;
     default_type application/octet-stream;
+    {maps}
     server {{
         listen 127.0.0.1:{port} ssl reuseport backlog=1024;
         ssl_certificate {home}/server.pem;
@@ -35,7 +36,7 @@ http {{
         ssl_protocols TLSv1.3;
         ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
         location / {{ echo_sleep {latency_s}; echo_exec /.files$uri; }}
-        location /.files/ {{ internal; alias {root}/; limit_rate {bytes_per_s:.0f}; }}
+        location /.files/ {{ internal; alias {root}/; limit_rate {bytes_per_s:.0f}; {headers} }}
     }}
 }}
 """
@@ -50,9 +51,9 @@ def is_installed():
 
 
 class Nginx(contextlib.ExitStack):
-    """Each subfolder of `root` is a bucket."""
+    """Each subfolder of `root` is a bucket. `whole_object_headers` go with no ranged reply."""
 
-    def __init__(self, root, latency_s, bytes_per_s):
+    def __init__(self, root, latency_s, bytes_per_s, whole_object_headers=None):
         super().__init__()
         home = Path(self.enter_context(tempfile.TemporaryDirectory()))
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -62,6 +63,9 @@ class Nginx(contextlib.ExitStack):
         issued = authority.issue_cert("127.0.0.1")
         issued.private_key_and_cert_chain_pem.write_to_path(home / "server.pem")
         places = {"module": _ECHO_MODULE, "user": getpass.getuser(), "home": home, "root": root}
+        extra = list(enumerate((whole_object_headers or {}).items()))
+        places["maps"] = "".join(f'map $http_range $h{n} {{ "" "{v}"; }}' for n, (_, v) in extra)
+        places["headers"] = "".join(f"add_header {name} $h{n};" for n, (name, _) in extra)
         (home / "nginx.conf").write_text(
             _CONFIG.format(**places, port=port, latency_s=latency_s, bytes_per_s=bytes_per_s)
         )

@@ -1,23 +1,29 @@
 """Two Ray actors load from the throttled store."""
 
+import contextlib
+import functools
+import importlib
 import time
+from pathlib import Path
 
 import ray
 
 import shardload
 from benchmarks import checkpoints, contenders
-from benchmarks.measuring import warm_memory
-from shardload._ray.start import start_local_ray
+from benchmarks.measuring import FreshProcess, take_turns, warm_memory
+from benchmarks.sections import Section
 
 
 @ray.remote(num_cpus=0.25)
 class _Actor:
     def get_ready(self, source):
         contenders.shardload_load(source)
-        import shardload._ray.worker  # noqa: F401
+        for module in Path(shardload.__file__).parent.glob("*/*worker.py"):
+            importlib.import_module(f"shardload.{module.parent.name}.{module.stem}")
 
         self._load = contenders.torch_load(source)
         warm_memory(source.size)
+        return shardload.__file__
 
     def load(self):
         self._state = self._load()
@@ -33,7 +39,8 @@ def _timed(call):
 
 def _ready_actors(source):
     actors = [_Actor.remote() for _ in range(2)]
-    ray.get([actor.get_ready.remote(source) for actor in actors])
+    found = ray.get([actor.get_ready.remote(source) for actor in actors])
+    assert found == [shardload.__file__] * 2, found
     return actors
 
 
@@ -67,29 +74,49 @@ def _bare_start(source, expected):
     return _timed(start)[1]
 
 
+def _running_actors(source, expected):
+    return _ours(source, expected, _ready_actors(source))
+
+
+def _new_actors(source, expected):
+    return _ours(source, expected, 2)
+
+
 CONTENDERS = {
-    "shardload, running actors": lambda source, crc: _ours(source, crc, _ready_actors(source)),
+    "shardload, running actors": _running_actors,
     "torch.load in each actor": _each,
-    "shardload, new actors": lambda source, crc: _ours(source, crc, 2),
+    "shardload, new actors": _new_actors,
     "starting actors and importing, no load": _bare_start,
 }
 
 
-def run(stage, repeats):
-    source, results = stage.source("s3", "1gb.pt"), {label: [] for label in CONTENDERS}
+def _start_ray(source):
     contenders.shardload_load(source)
-    start_local_ray()
-    try:
-        for _ in range(repeats):
-            for label, contender in CONTENDERS.items():
-                time.sleep(2)  # lets the last actors end, and Ray refill its pool of processes
-                warm_memory(source.size)
-                stage.take_counts("s3")
-                seconds = contender(source, stage.digests["1gb.pt"])
-                results[label].append(
-                    {"seconds": seconds, **stage.take_counts("s3"), "size": source.size}
-                )
-                print(f"ray: {label} {seconds:.3f} s", flush=True)
-    finally:
-        ray.shutdown()
-    return results
+    contenders.private("start_local_ray")()
+
+
+def _stop_ray():
+    ray.shutdown()
+
+
+def run(stage, repeats):
+    source, drivers = stage.source("s3", "1gb.pt"), {}
+
+    def once(contender, checkout):
+        # The wait lets the last actors end, and Ray refill its pool of processes.
+        warm_memory(source.size)
+        stage.take_counts("s3")
+        seconds = drivers[checkout].run(contender, source, stage.digests["1gb.pt"])
+        return {"seconds": seconds, **stage.take_counts("s3"), "size": source.size}
+
+    stage.set_cache("s3", "1gb.pt")
+    with contextlib.ExitStack() as stack:
+        for checkout in stage.checkouts.values():  # each has a Ray of its own
+            drivers[checkout] = stack.enter_context(FreshProcess(checkout))
+            drivers[checkout].run(_start_ray, source)
+            stack.callback(drivers[checkout].run, _stop_ray)
+        turns = {label: functools.partial(once, each) for label, each in CONTENDERS.items()}
+        return take_turns(stage, repeats, turns)
+
+
+SECTIONS = [Section("ray", "2 Ray actors, throttled HTTP", run, place=21)]

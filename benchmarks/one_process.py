@@ -1,106 +1,139 @@
-"""Suites in which one process loads one file."""
+"""Sections in which one process loads one file."""
 
+import functools
+import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks import contenders as by
 from benchmarks.contenders import MIB
-from benchmarks.measuring import trial
+from benchmarks.measuring import take_turns, trial
+from benchmarks.sections import Section
+
+RUNAI, BUSY = "Run:ai Model Streamer", ", beside a busy thread"
+NATIVE, PLAIN_NATIVE = "tuned native loop", "plain native loop"
+SAFE = "1gb.safetensors"
 
 
 class Entry(NamedTuple):
     label: str
     contender: Callable
     file: str = "1gb.pt"
-    settings: tuple[dict, ...] = ({},)  # each is tried once, and the fastest is kept
+    settings: tuple[dict, ...] = ({},)  # the first won when `--tune` last tried them all
+    busy: bool = False
 
 
-SAFE = "1gb.safetensors"
+def beside_busy_thread(entry):
+    return entry._replace(label=entry.label + BUSY, busy=True)
+
+
+def native(first, label=NATIVE, **settings):
+    counts = dict.fromkeys((first, 2, 8, 32, 96))
+    return Entry(
+        label, by.native_loop, settings=tuple({"connections": n, **settings} for n in counts)
+    )
+
+
+def runai(first, others):
+    return Entry(RUNAI, by.runai_load, SAFE, (first, *(s for s in others if s != first)))
+
+
+FEW, LARGE_CHUNKS = {"OBJ_CONCURRENCY": 2}, {"CHUNK_BYTESIZE": 32 * MIB}
+RUNAI_REMOTE = ({}, FEW, LARGE_CHUNKS, FEW | LARGE_CHUNKS)
+RUNAI_LOCAL = ({}, {"FS_STRATEGY": "sync_buffered"})
+
 OURS = Entry("shardload", by.shardload_load)
+BIG_ENDIAN = Entry("shardload, big-endian", by.shardload_load, "big-endian.pt")
 TORCH = Entry("torch.load", by.torch_load)
-LOCAL = [
+REMOTE_TORCH = TORCH._replace(settings=({}, {"block_size": 256 * MIB}))
+SAFETENSORS = Entry("safetensors", by.safetensors_load, SAFE)
+CONNECTOR = Entry(
+    "s3torchconnector",
+    by.s3torchconnector_load,
+    settings=({}, {"throughput_target_gbps": 100}, {"part_size": 32 * MIB}),
+)
+
+HTTPS = [
     OURS,
-    TORCH,
-    Entry("safetensors", by.safetensors_load, SAFE, ({}, {"backend": "pread"})),
-    Entry("Run:ai Model Streamer", by.runai_load, SAFE, ({}, {"FS_STRATEGY": "sync_buffered"})),
+    runai(FEW, RUNAI_REMOTE),
+    native(32, PLAIN_NATIVE, tuned=False),
+    native(32),
+    beside_busy_thread(OURS),
+    beside_busy_thread(runai(FEW, RUNAI_REMOTE)),
+    *(REMOTE_TORCH, SAFETENSORS, CONNECTOR),
 ]
-MAPPED = [
+MINIO_TLS = [OURS, runai(FEW | LARGE_CHUNKS, RUNAI_REMOTE), native(8), REMOTE_TORCH]
+MINIO = [OURS, runai(FEW | LARGE_CHUNKS, RUNAI_REMOTE), native(2)]
+S3 = [OURS, runai(FEW, RUNAI_REMOTE), native(96), BIG_ENDIAN]
+WARM = [
+    OURS,
+    runai(RUNAI_LOCAL[1], RUNAI_LOCAL),
+    TORCH,
+    SAFETENSORS._replace(settings=({}, {"backend": "pread"})),
+]
+COLD = [
+    OURS,
+    runai({}, RUNAI_LOCAL),
+    TORCH,
+    SAFETENSORS._replace(settings=({"backend": "pread"}, {})),
+]
+VARIANTS = [
+    BIG_ENDIAN,
     Entry("shardload, mmap", by.shardload_load, settings=({"mmap": True},)),
     Entry("torch.load, mmap", by.torch_load, settings=({"mmap": True},)),
-]
-REMOTE = [
-    OURS,
-    TORCH._replace(settings=({}, {"block_size": 256 * MIB})),
-    Entry(
-        "bare sockets", by.bare_sockets, settings=tuple({"connections": n} for n in (2, 8, 32, 96))
-    ),
-]
-S3 = [
-    *REMOTE,
-    Entry("safetensors", by.safetensors_load, SAFE),
-    Entry(
-        "s3torchconnector",
-        by.s3torchconnector_load,
-        settings=({}, {"throughput_target_gbps": 100}, {"part_size": 32 * MIB}),
-    ),
-    Entry(
-        "Run:ai Model Streamer",
-        by.runai_load,
-        SAFE,
-        (
-            {},
-            {"OBJ_CONCURRENCY": 2},
-            {"CHUNK_BYTESIZE": 32 * MIB},
-            {"OBJ_CONCURRENCY": 2, "CHUNK_BYTESIZE": 32 * MIB},
-        ),
-    ),
-]
-LARGE = [
-    OURS._replace(label="shardload, 1 GB"),
-    Entry("shardload, 10 GB", by.shardload_load, "10gb.pt"),
-    Entry("shardload verify, 10 GB", by.shardload_verify, "10gb.pt"),
 ]
 MANY = [
     OURS._replace(file="many.pt"),
     TORCH._replace(file="many.pt"),
     Entry("shardload plan, 1,024 ranks", by.shardload_plan, "many.pt"),
 ]
-BIG_ENDIAN = Entry("shardload, big-endian", by.shardload_load, "big-endian.pt")
-
-SUITES = {
-    "disk": ("disk", [*LOCAL, BIG_ENDIAN, *MAPPED]),
-    "cold-disk": ("cold disk", LOCAL),
-    "s3": ("s3", [*S3, BIG_ENDIAN]),
-    "gcs": ("gs", REMOTE),
-    "minio": ("minio", S3),
-    "minio-tls": ("minio-tls", S3),
-    "many": ("disk", MANY),
-    "many-s3": ("s3", MANY[:1]),
-    "large": ("s3", LARGE),
-}
+LARGE = [
+    Entry("shardload", by.shardload_load, "10gb.pt"),
+    Entry("shardload verify", by.shardload_verify, "10gb.pt"),
+]
 
 
-def run(stage, suite, repeats):
-    store, entries = SUITES[suite]
-    if suite.endswith("disk"):  # these trials are short, so one hiccup of the machine doubles them
-        repeats *= 3
-
-    def once(entry, settings):
+def run(store, entries, stage, repeats):
+    def once(entry, settings, checkout=None):
         source = stage.source(store, entry.file)
         stage.set_cache(store, entry.file)
         stage.take_counts(store)
-        figures = trial(entry.contender, source, settings, stage.digests[entry.file])
-        print(f"{suite}: {entry.label} {settings or ''} {figures['seconds']:.3f} s", flush=True)
+        expected = stage.digests[entry.file]
+        figures = trial(
+            entry.contender, source, settings, expected, busy=entry.busy, checkout=checkout
+        )
         return {**figures, **stage.take_counts(store), "size": source.size, "settings": settings}
 
-    def best(entry):
-        if len(entry.settings) == 1:
-            return entry.settings[0]
-        return min(entry.settings, key=lambda settings: once(entry, settings)["seconds"])
+    def seconds(entry, settings):
+        found = min(once(entry, settings)["seconds"] for _ in range(2))
+        print(f"{entry.label} with {settings}: {found:.3f} s", flush=True)
+        return found
 
-    chosen = [(entry, best(entry)) for entry in entries]
-    results = {entry.label: [] for entry in entries}
-    for _ in range(repeats):
-        for entry, settings in chosen:
-            results[entry.label].append(once(entry, settings))
-    return results
+    def best(entry):
+        if stage.tunes and len(entry.settings) > 1 and stage.wants(entry.label):
+            return min(entry.settings, key=functools.partial(seconds, entry))
+        return entry.settings[0]
+
+    entries = [e for e in entries if e.contender is not by.native_loop or shutil.which("cc")]
+    turns = {entry.label: functools.partial(once, entry, best(entry)) for entry in entries}
+    return take_turns(stage, repeats, turns)
+
+
+def section(name, title, store, entries, repeats, place):
+    needs = {"https": ("nginx",), "minio": ("minio",), "minio-tls": ("minio",)}.get(store, ())
+    return Section(name, title, functools.partial(run, store, entries), repeats, needs, place)
+
+
+SECTIONS = [
+    section("https", "Throttled HTTPS", "https", HTTPS, 5, 1),
+    section("minio-tls", "MinIO over HTTPS", "minio-tls", MINIO_TLS, 5, 2),
+    section("cold-disk", "Local disk, cold", "cold disk", COLD, 5, 3),
+    section("disk", "Local disk, warm", "disk", WARM, 5, 4),
+    section("disk-variants", "Local disk, warm: big-endian and mapped", "disk", VARIANTS, 3, 5),
+    section("s3", "Throttled HTTP, as S3", "s3", S3, 3, 10),
+    section("gcs", "Throttled HTTP, as GCS", "gs", [OURS, native(96)], 3, 11),
+    section("minio", "MinIO over HTTP", "minio", MINIO, 3, 12),
+    section("many", "100,000 tensors of 1 KiB, warm disk", "disk", MANY, 2, 30),
+    section("many-s3", "100,000 tensors of 1 KiB, throttled HTTP", "s3", MANY[:1], 2, 31),
+    section("large", "10 GB, throttled HTTP", "s3", LARGE, 1, 90),
+]

@@ -1,5 +1,6 @@
 """Writes docs/results.md and its chart from the results."""
 
+import json
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -8,22 +9,13 @@ from statistics import median
 import matplotlib.pyplot as plt
 import psutil
 
+from benchmarks.measuring import BASELINE
+from benchmarks.one_process import BUSY, NATIVE, PLAIN_NATIVE, RUNAI
+
+RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-TITLES = {
-    "s3": "Throttled S3",
-    "gcs": "Throttled GCS",
-    "minio-tls": "MinIO over HTTPS",
-    "minio": "MinIO over HTTP",
-    "disk": "Local disk, warm",
-    "cold-disk": "Local disk, cold",
-    "sharded": "FSDP2 on 2 ranks, throttled S3",
-    "ray": "2 Ray actors, throttled S3",
-    "many": "100,000 tensors of 1 KiB, warm disk",
-    "many-s3": "100,000 tensors of 1 KiB, throttled S3",
-    "large": "10 GB, throttled S3",
-    "faults": "shardload on a failing store",
-}
-PEERS = ("torch.load", "safetensors", "s3torchconnector", "Run:ai Model Streamer")
+CHARTED = ("https", "minio-tls", "cold-disk")
+PEERS = ("torch.load", "safetensors", "s3torchconnector", RUNAI)
 PACKAGES = (
     "torch",
     "ray",
@@ -48,7 +40,7 @@ def _table(rows):
 def _row(label, trials):
     gigabytes, first = trials[0]["size"] / 1e9, trials[0]
     rates = sorted(gigabytes / trial["seconds"] for trial in trials)
-    row = {"Contender": label, "Seconds": f"{_median(trials):.2f}"}
+    row = {"Contender": label, "Trials": str(len(trials)), "Seconds": f"{_median(trials):.2f}"}
     if "no load" not in label and "plan" not in label:
         row["GB/s (range)"] = f"{median(rates):.2f} ({rates[0]:.2f} to {rates[-1]:.2f})"
     if "cpu_s" in first:
@@ -66,24 +58,47 @@ def _row(label, trials):
     return row
 
 
-def _ratios(results):
-    for suite in ("s3", "gcs", "minio-tls", "minio", "disk", "cold-disk", "many"):
-        if suite not in results:
-            continue
-        seconds = {label: _median(trials) for label, trials in results[suite].items()}
-        ours, peer = seconds["shardload"], min(seconds.keys() & PEERS, key=seconds.get)
-        yield {
-            "Case": TITLES[suite],
-            "Against torch.load": f"{seconds['torch.load'] / ours:.1f}x",
-            "Against the fastest peer": f"{seconds[peer] / ours:.2f}x ({peer})",
-            "Of bare sockets": f"{seconds['bare sockets'] / ours:.0%}"
-            if "bare sockets" in seconds
-            else "",
-        }
+def _ratios(title, trials):
+    seconds = {label: _median(found) for label, found in trials.items()}
+    ours, peer = seconds["shardload"], min(seconds.keys() & PEERS, key=seconds.get, default=None)
+    row = {"Case": title}
+    if "torch.load" in seconds:
+        row["Against torch.load"] = f"{seconds['torch.load'] / ours:.1f}x"
+    if peer:
+        row["Against the fastest peer"] = f"{seconds[peer] / ours:.2f}x ({peer})"
+        cpu = _median(trials["shardload"], "cpu_s") / _median(trials[peer], "cpu_s")
+        row["CPU, of that peer's"] = f"{cpu:.2f}x"
+    for label in (PLAIN_NATIVE, NATIVE):
+        if label in seconds:
+            row[f"Of the {label}"] = f"{seconds[label] / ours:.0%}"
+    if f"shardload{BUSY}" in seconds:
+        row["Kept beside a busy thread"] = f"{ours / seconds[f'shardload{BUSY}']:.0%}"
+    return row
 
 
-def _chart(results):
-    suites = [suite for suite in ("s3", "minio-tls", "disk") if suite in results]
+def _compares(result):
+    return isinstance(result, dict) and "shardload" in result and result.keys() & {*PEERS, NATIVE}
+
+
+def section_text(section, result):
+    rows = [_row(*pair) for pair in result.items()] if isinstance(result, dict) else result
+    return f"## {section.title}\n\n{_table(rows)}"
+
+
+def against_baseline(result):
+    """A line for each contender that also ran from the other checkout."""
+    for label, ours in result.items() if isinstance(result, dict) else ():
+        if theirs := result.get(label + BASELINE):
+            line = f"  {label}: {_median(theirs) / _median(ours):.2f}x the baseline's speed"
+            if "peak_bytes" in ours[0]:
+                more = (_median(ours, "peak_bytes") - _median(theirs, "peak_bytes")) / 2**20
+                line += f", {_median(ours, 'cpu_s') / _median(theirs, 'cpu_s'):.2f}x its CPU"
+                line += f", {more:+.0f} MiB"
+            yield line
+
+
+def _chart(sections, results):
+    suites = [suite for suite in CHARTED if suite in results]
     figure, panels = plt.subplots(len(suites), figsize=(7, 1.9 * len(suites)), squeeze=False)
     for suite, [panel] in zip(suites, panels, strict=True):
         shown = {k: v for k, v in results[suite].items() if k in ("shardload", *PEERS)}
@@ -91,14 +106,22 @@ def _chart(results):
         colours = ["#0969da" if label == "shardload" else "#afb8c1" for _, label in rates]
         bars = panel.barh([label for _, label in rates], [rate for rate, _ in rates], color=colours)
         panel.bar_label(bars, fmt="%.2f", padding=3)
-        panel.set_title(f"{TITLES[suite]}, GB/s", loc="left", fontweight="bold", fontsize=10)
+        panel.set_title(
+            f"{sections[suite].title}, GB/s", loc="left", fontweight="bold", fontsize=10
+        )
         panel.set_xticks([])
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.tight_layout()
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 
-def publish(results):
+def publish(sections, name, result):
+    """Replace one section's figures. The baseline's are not kept."""
+    if isinstance(result, dict):
+        result = {label: found for label, found in result.items() if not label.endswith(BASELINE)}
+    known = {**(json.loads(RESULTS.read_text()) if RESULTS.exists() else {}), name: result}
+    results = {name: known[name] for name in sections if name in known}
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     memory = psutil.virtual_memory().total / 2**30
     parts = [
         "# Benchmark results",
@@ -106,15 +129,10 @@ def publish(results):
         f"Machine: {os.cpu_count()} cores, shared with the servers, and {memory:.0f} GiB. "
         f"Versions: {', '.join(f'{name} {version(name)}' for name in PACKAGES)}.",
         "## Ratios",
-        _table(list(_ratios(results))),
+        _table([_ratios(sections[n].title, r) for n, r in results.items() if _compares(r)]),
+        "The tables below give medians.",
+        *(section_text(sections[name], result) for name, result in results.items()),
     ]
-    for suite, title in TITLES.items():
-        if suite in results:
-            count = len(next(iter(results[suite].values())))
-            rows = [_row(*pair) for pair in results[suite].items()]
-            parts += [f"## {title}", f"Medians of {count} trials.", _table(rows)]
-    if "model" in results:
-        parts += ["## 1 TB on many ranks: a model, not a measurement", _table(results["model"])]
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
-    if results.keys() & {"s3", "minio-tls", "disk"}:
-        _chart(results)
+    if name in CHARTED:
+        _chart(sections, results)

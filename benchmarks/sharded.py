@@ -1,5 +1,9 @@
 """Two gloo ranks fill an FSDP2 model from the throttled store."""
 
+import functools
+import shutil
+import uuid
+
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -10,8 +14,8 @@ from torch.distributed.fsdp import fully_shard
 
 import shardload
 from benchmarks import checkpoints, contenders
-from benchmarks.measuring import measure, warm_memory
-from integration.support.ranks import Ranks
+from benchmarks.measuring import FreshProcess, measure, take_turns, warm_memory
+from benchmarks.sections import Section
 
 
 def _model():
@@ -82,18 +86,39 @@ CONTENDERS = {
 }
 
 
+def _as_rank(rank, rendezvous, function, *arguments):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    result = function(*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
+    return result
+
+
+def on_two_ranks(stage, checkout, function, *arguments):
+    """By rank, what `function` returns in the fresh processes of a gloo group."""
+    rendezvous = stage.scratch / uuid.uuid4().hex
+    with FreshProcess(checkout) as first, FreshProcess(checkout) as second:
+        other = second.submit(_as_rank, 1, rendezvous, function, *arguments)
+        return [first.run(_as_rank, 0, rendezvous, function, *arguments), other.result()]
+
+
 def run(stage, repeats):
     source = stage.source("s3", "1gb.pt")
-    with Ranks(2) as ranks:
-        ranks.run(_convert, stage.bucket.folder / "1gb.pt")
-    results = {label: [] for label in CONTENDERS}
-    for _ in range(repeats):
-        for label, contender in CONTENDERS.items():
-            stage.take_counts("s3")
-            with Ranks(2) as ranks:
-                by_rank = ranks.run(_trial, contender, source, stage.digests["1gb.pt"])
-            worst = {key: max(figures[key] for figures in by_rank) for key in by_rank[0]}
-            worst["cpu_s"] = sum(figures["cpu_s"] for figures in by_rank)
-            results[label].append({**worst, **stage.take_counts("s3"), "size": source.size})
-            print(f"sharded: {label} {worst['seconds']:.3f} s", flush=True)
-    return results
+
+    def once(contender, checkout):
+        if contender is _dcp:
+            shutil.rmtree(stage.bucket.folder / "dcp", ignore_errors=True)
+            on_two_ranks(stage, None, _convert, stage.bucket.folder / "1gb.pt")
+        stage.set_cache("s3", "1gb.pt")
+        stage.take_counts("s3")
+        by_rank = on_two_ranks(stage, checkout, _trial, contender, source, stage.digests["1gb.pt"])
+        worst = {key: max(figures[key] for figures in by_rank) for key in by_rank[0]}
+        worst["cpu_s"] = sum(figures["cpu_s"] for figures in by_rank)
+        return {**worst, **stage.take_counts("s3"), "size": source.size}
+
+    turns = {label: functools.partial(once, each) for label, each in CONTENDERS.items()}
+    return take_turns(stage, repeats, turns)
+
+
+SECTIONS = [Section("sharded", "FSDP2 on 2 ranks, throttled HTTP", run, place=20)]

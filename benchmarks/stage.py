@@ -1,12 +1,14 @@
-"""The files and the stores that the suites share, made when first needed."""
+"""The files and the stores of one section, made when first needed."""
 
 import contextlib
 import functools
 import os
 import re
 import ssl
+import tempfile
 import urllib.request
 from collections import Counter
+from pathlib import Path
 
 import s3fs
 import safetensors.torch
@@ -14,7 +16,8 @@ import torch
 
 from benchmarks import checkpoints
 from benchmarks.contenders import Source
-from benchmarks.measuring import in_fresh_process
+from benchmarks.measuring import BASELINE, in_fresh_process
+from benchmarks.nginx import Nginx
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
 from tests.support import minio
 from tests.support.bucket import Bucket
@@ -28,28 +31,46 @@ _RECIPES = {
 }
 
 
-def _write(path):
+def _write(path, digest_path):
     make, save = _RECIPES[path.name]
     save(state := make(), path)
-    os.sync()
-    return checkpoints.digest(state)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    digest_path.write_text(str(checkpoints.digest(state)))
 
 
 class Stage(contextlib.ExitStack):
-    """Stores: "disk", "cold disk", throttled "s3" and "gs", "minio" and "minio-tls"."""
+    """Stores: "disk", "cold disk", throttled "https", "s3" and "gs", "minio" and "minio-tls".
 
-    def __init__(self, folder):
+    All but MinIO serve `bucket.folder`, so a section may put files of its own there.
+    """
+
+    def __init__(self, folder, baseline=None, only="", tunes=False):
         super().__init__()
-        self.folder, self.digests = folder, {}
-        self.bucket = self.enter_context(Bucket(folder, LATENCY_S, BYTES_PER_S))
+        self.folder, self.digests, self.tunes = folder.resolve(), {}, tunes
+        self.wants = re.compile(only).search
+        self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        # By the suffix of their labels: where a process is to find shardload.
+        self.checkouts = {"": None}
+        if baseline:  # its package alone, and not its benchmarks
+            (self.scratch / "shardload").symlink_to(baseline.resolve() / "shardload")
+            self.checkouts[BASELINE] = self.scratch
+        self.bucket = self.enter_context(Bucket(self.folder, LATENCY_S, BYTES_PER_S))
         self._minios, self._uploaded, self._counted = {}, set(), {}
 
+    @functools.cached_property
+    def nginx(self):
+        return self.enter_context(Nginx(self.folder, LATENCY_S, BYTES_PER_S))
+
     def source(self, store, name):
-        path = self.bucket.folder / name
-        if name not in self.digests:
-            self.digests[name] = in_fresh_process(_write, path)
+        path, digest_path = self.bucket.folder / name, self.folder / f"{name}.digest"
+        if not (path.exists() and digest_path.exists()):
+            in_fresh_process(_write, path, digest_path)
+        self.digests[name] = int(digest_path.read_text())
         if store in ("s3", "gs"):
             uri, options = f"{store}://bucket/{name}", self.bucket.storage_options(store)
+        elif store == "https":
+            uri, options = f"s3://bucket/{name}", self.nginx.storage_options
         elif store.startswith("minio"):
             uri, options = f"s3://bucket/{name}", self._minio(store, path)
         else:
@@ -58,7 +79,7 @@ class Stage(contextlib.ExitStack):
 
     def _minio(self, store, path):
         if store not in self._minios:
-            server = minio.serve(self.folder / store, tls=store == "minio-tls")
+            server = minio.serve(self.scratch / store, tls=store == "minio-tls")
             self._minios[store] = self.enter_context(server)
         if (store, path) not in self._uploaded:
             s3fs.S3FileSystem(**self._minios[store]).put_file(path, f"bucket/{path.name}")
@@ -77,6 +98,8 @@ class Stage(contextlib.ExitStack):
 
     def take_counts(self, store):
         """The requests and bytes that the store has served since the last call."""
+        if store == "https":
+            return self.nginx.take_counts()
         if store not in self._minios:
             counts = self.bucket.take_counts()
             return (
