@@ -5,12 +5,12 @@ import math
 import time
 
 import torch
+from shardload._planning.schedule import Schedule
 
 from benchmarks.checkpoints import transformer_shapes
 from shardload import Config
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
 from shardload._formats.naming import name_tensors
-from shardload._planning.schedule import Schedule
 from shardload._planning.selection import Selection, select
 from shardload._planning.splits import shares_of
 from shardload._types.geometry import contiguous_stride

@@ -113,7 +113,7 @@ def test_shards_live_in_the_callers_actors(actors, bucket):
     def left(actor):
         from shardload._ray import worker
 
-        return len(actor.kept), len(worker._loads)
+        return len(actor.kept), len(worker._workers)
 
     assert in_actors(actors, left) == [(2, 0)] * 3
 
@@ -154,16 +154,17 @@ def test_a_cache_lives_in_each_actor(actors, bucket):
 )
 def test_a_dropped_or_repeated_chunk(fault, message, actors, bucket):
     def sabotage(_):
-        from shardload._engine.passes import Pass
+        from shardload._engine.session import Session
 
-        submit = Pass.submit
+        read_directly = Session._read_directly
 
-        def once(self, read):
-            Pass.submit = submit
-            for _ in range(2 * (fault == "repeat")):
-                submit(self, read)
+        def once(self, requests, destinations):
+            Session._read_directly = read_directly
+            first, *rest = requests.direct
+            reads = [first] * 2 * (fault == "repeat") + rest
+            return read_directly(self, type(requests)(reads, {}), destinations)
 
-        Pass.submit = once
+        Session._read_directly = once
 
     bucket.put("x.pt", state())
     in_actors(actors[1:2], sabotage)

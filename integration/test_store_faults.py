@@ -231,7 +231,7 @@ def test_a_redirect_is_followed_once(redirector):
     assert_same(
         shardload.load(f"{url}/model.pt", config=Config(chunk_bytes="1MiB", concurrency=1)), state()
     )
-    assert len(seen) == 2  # for the manifest, and for the data
+    assert len(seen) == 1
 
 
 def test_a_proxy_is_honoured(bucket, redirector):

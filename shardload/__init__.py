@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardload._api.load_distributed import load_distributed
     from shardload._api.load_into import load_into
     from shardload._api.load_shard import load_shard
+    from shardload._api.stream import stream
     from shardload._api.verify import verify
     from shardload._base.config import Config
     from shardload._engine.cache import TensorCache
@@ -56,6 +57,7 @@ __all__ = [
     "load_into",
     "load_shard",
     "plan",
+    "stream",
     "verify",
 ]
 
@@ -75,6 +77,7 @@ _HOMES = {
     "load_into": "_api.load_into",
     "load_shard": "_api.load_shard",
     "plan": "_api.inspect",
+    "stream": "_api.stream",
     "verify": "_api.verify",
 }
 

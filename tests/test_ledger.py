@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,30 +10,52 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardload
-from shardload._engine.ledger import Ledger
+from shardload._distributed.channel import Channel
+from shardload._distributed.group_channel import channel_for
+from shardload._engine.blame import Blame
+from shardload._engine.ledger import Ledger, digest_of
 from shardload._types.work import Chunk, Receipt
 from tests.support.cases import save
+from tests.support.simulated import outcomes_of_ranks, run_ranks
 
 VALUES = torch.arange(256, dtype=torch.uint8)
 MANIFEST = shardload.inspect(io.BytesIO(save({"layer": {"weight": VALUES}})))
+BLAME = Blame(MANIFEST, MANIFEST.records, 2)
 
 
-def ledger_for(edges):
-    chunks = [Chunk(n, 0, *span, 2) for n, span in enumerate(zip(edges, edges[1:], strict=False))]  # noqa: RUF007
-    receipts = [Receipt(*c[:4], zlib.crc32(VALUES[c.start : c.stop].numpy())) for c in chunks]
-    return Ledger(MANIFEST, MANIFEST.records, chunks, (), checksum=True), chunks, receipts
+def ledger_for(spans, channel=None, **options):
+    chunks = [Chunk(0, *span) for span in spans]
+    receipts = [Receipt(*c, zlib.crc32(VALUES[c.start : c.stop].numpy())) for c in chunks]
+    crossing = [0] if channel else []
+    options = {"crossing": crossing, "partial": (), "expected": {}, "checksum": True} | options
+    ledger = Ledger(channel or Channel(), BLAME, MANIFEST.records, chunks, **options)
+    return ledger, chunks, receipts
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.integers(1, 255), max_size=12), st.randoms(use_true_random=False), st.booleans())
 def test_any_cut_in_any_order_passes_unless_a_crc_is_wrong(cuts, rng, spoil):
-    ledger, chunks, receipts = ledger_for([0, *sorted(cuts), 256])
+    ledger, chunks, receipts = ledger_for(pairwise([0, *sorted(cuts), 256]))
     rng.shuffle(receipts)
     if spoil:
         receipts[0] = receipts[0]._replace(crc=receipts[0].crc ^ 1)
-    ledger.enter(2, chunks, receipts)
+    ledger.enter(chunks, receipts)
     assert ledger.suspects() == (chunks if spoil else [])
-    assert (ledger.statuses() == {"verified"}) is not spoil
+    assert (ledger.statuses == {"verified"}) is not spoil
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.sets(st.integers(1, 255), max_size=12), st.randoms(use_true_random=False), st.booleans())
+def test_every_rank_reaches_the_verdict_on_a_record_that_crosses_them(cuts, rng, spoil):
+    spans = {span: rng.randrange(4) for span in pairwise([0, *sorted(cuts), 256])}
+
+    def judge(group):
+        own = [span for span, rank in spans.items() if rank == group.rank()]
+        ledger, chunks, receipts = ledger_for(own, channel_for(group))
+        ledger.enter(chunks, [r._replace(crc=r.crc ^ (spoil and not r.start)) for r in receipts])
+        return ledger.suspects() == (chunks if spoil else []), ledger.statuses
+
+    assert run_ranks(4, judge) == [(True, set() if spoil else {"verified"})] * 4
 
 
 @pytest.mark.parametrize(
@@ -42,38 +65,70 @@ def test_any_cut_in_any_order_passes_unless_a_crc_is_wrong(cuts, rng, spoil):
         (lambda r: [*r, r[0]], "bytes 0-100 .* arrived twice"),
         (lambda r: [r[0]._replace(stop=101), r[1]], "bytes 0-101 .* overlaps"),
         (lambda r: [r[0]._replace(stop=90), r[1]], "bytes 0-100 .* short: only 90"),
-        (lambda r: [*r, r[0]._replace(chunk=9)], "bytes 0-100 .* not planned"),
+        (lambda r: [*r, r[0]._replace(start=9)], "bytes 9-100 .* not planned"),
     ],
 )
 def test_a_wrong_arrival_names_record_tensor_range_and_rank(tamper, message):
-    ledger, chunks, receipts = ledger_for([0, 100, 256])
+    ledger, chunks, receipts = ledger_for([(0, 100), (100, 256)])
     with pytest.raises(shardload.IncompleteLoadError, match=message) as caught:
-        ledger.enter(2, chunks, tamper(receipts))
+        ledger.enter(chunks, tamper(receipts))
     caught.match(r"'data/0' \(tensor 'layer\.weight'\), on rank 2")
 
 
-@pytest.mark.parametrize("edges", [[0, 100], [16, 256], [0, 100, 90, 256]])
-def test_a_plan_that_does_not_tile_a_record_is_caught_too(edges):
-    ledger, chunks, receipts = ledger_for(edges)
-    kept = [n for n, chunk in enumerate(chunks) if chunk.start < chunk.stop]
-    ledger = Ledger(MANIFEST, MANIFEST.records, [chunks[n] for n in kept], (), checksum=False)
-    ledger.enter(2, [chunks[n] for n in kept], [receipts[n] for n in kept])
+UNTILED = [
+    [(0, 100)],
+    [(16, 256)],
+    [(0, 100), (90, 256)],
+    [(0, 100), (116, 256)],
+    [(0, 128), (64, 192)],  # as many bytes as the record has
+]
+
+
+@pytest.mark.parametrize("spans", UNTILED)
+def test_a_plan_that_does_not_tile_a_record_is_caught_too(spans):
+    ledger, chunks, receipts = ledger_for(spans, checksum=False)
+    ledger.enter(chunks, receipts)
     with pytest.raises(shardload.IncompleteLoadError, match=r"missing|overlaps"):
         ledger.suspects()
 
 
+@pytest.mark.parametrize("spans", [*UNTILED, [(0, 256), (0, 256)]])
+def test_so_are_plans_of_several_ranks_that_do_not(spans):
+    def judge(group):
+        ledger, chunks, receipts = ledger_for(
+            spans[group.rank() :][:1], channel_for(group), checksum=False
+        )
+        ledger.enter(chunks, receipts)
+        ledger.suspects()
+
+    for outcome in outcomes_of_ranks(2, judge):
+        assert isinstance(outcome, shardload.IncompleteLoadError)
+        assert "'layer.weight'), a part is missing or overlaps" in str(outcome)
+
+
 def test_a_record_is_corrupt_only_once_it_reads_the_same_twice():
-    ledger, chunks, [good] = ledger_for([0, 256])
+    ledger, chunks, [good] = ledger_for([(0, 256)])
     for crc, verdict in ((1, False), (2, False), (2, True)):
-        ledger.enter(2, chunks, [good._replace(crc=crc)])
+        ledger.enter(chunks, [good._replace(crc=crc)])
         assert (ledger.suspects() == [], bool(ledger.damage)) == (verdict, verdict)
-    assert ledger.corruption().tensors == ("layer.weight",)
+    assert BLAME.corruption(ledger.damage).tensors == ("layer.weight",)
 
 
-def test_a_second_rank_must_get_the_same_bytes():
-    _, [chunk], [good] = ledger_for([0, 256])
-    twin = Chunk(1, 0, 0, 256, 3, twin_of=0)
-    ledger = Ledger(MANIFEST, MANIFEST.records, [chunk, twin], (), checksum=True)
-    ledger.enter(2, [chunk], [good])
-    ledger.enter(3, [twin], [good._replace(chunk=1, crc=5)])
-    assert ledger.suspects() == [twin]
+def test_only_the_chunk_with_a_bad_header_is_read_again():
+    ledger, chunks, [first, second] = ledger_for([(0, 100), (100, 256)])
+    ledger.enter(chunks, [first._replace(flaw="has a bad header"), second])
+    assert ledger.suspects() == chunks[:1]
+    ledger.enter(chunks[:1], [first._replace(flaw="has a bad header")])
+    assert (ledger.suspects(), ledger.damage) == ([], {0: "has a bad header"})
+
+
+def test_part_of_a_record_is_verified_only_against_a_known_digest():
+    digest = digest_of(ledger_for([(16, 40), (40, 100)])[2], 256)
+    for expected, suspects, statuses in [
+        ({}, 0, {"partial"}),
+        ({0: digest}, 0, {"verified"}),
+        ({0: digest._replace(crc=digest.crc ^ 4)}, 1, set()),
+    ]:
+        ledger, chunks, receipts = ledger_for([(16, 100)], partial={0}, expected=expected)
+        ledger.enter(chunks, receipts)
+        assert (len(ledger.suspects()), ledger.statuses) == (suspects, statuses)

@@ -10,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardload
-from shardload._planning.schedule import Schedule
+from shardload._planning.footprints import Footprints
+from shardload._planning.plan import requests_by_rank
+from shardload._planning.ranges import merged, ranges_of
 from shardload._planning.selection import Selection, select
-from shardload._planning.splits import share_of, shares_of
-from shardload._types.geometry import Box, Region, add, subtract
+from shardload._planning.splits import Deal, share_of
+from shardload._types.geometry import Box, Region, add, merge_spans, subtract
 from shardload._types.work import NodeInfo, file_span
 from tests.support.cases import save
 from tests.support.trees import random_checkpoint
@@ -25,51 +27,79 @@ def manifest_of(saved):
     return shardload.inspect(io.BytesIO(save(saved)))
 
 
+def selected_at_random(seed):
+    manifest = shardload.inspect(io.BytesIO(random_checkpoint(seed)[0]))
+    return select(manifest, Selection(), shardload.Config())
+
+
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 500),
     split=st.sampled_from(SPLITS),
     world_size=st.integers(1, 64),
     chunk_bytes=st.sampled_from([None, 16, 200, 5000]),
-    exchanges=st.booleans(),
 )
-def test_chunks_tile_each_wanted_record_once(seed, split, world_size, chunk_bytes, exchanges):
-    manifest = shardload.inspect(io.BytesIO(random_checkpoint(seed)[0]))
-    config = shardload.Config(chunk_bytes=chunk_bytes, staging_bytes=4096)
-    demands = [
-        s.demand for s in shares_of(select(manifest, Selection(), config), split, world_size)
-    ]
-    nodes = [NodeInfo("node", 4)] * world_size
-    schedule = Schedule(manifest, demands, (), nodes, config, exchanges=exchanges)
-    parts = schedule.parts(schedule.chunks)
-    read = [chunk for part in parts for request in part.all_reads for chunk in request.chunks]
-    assert sorted(read) == schedule.chunks
-    for index in {want.record for demand in demands for want in demand.items}:
-        spans = [
-            (c.start, c.stop) for c in schedule.chunks if c.record == index and c.twin_of is None
-        ]
+def test_chunks_tile_each_wanted_record_once(seed, split, world_size, chunk_bytes):
+    selected, nodes = selected_at_random(seed), [NodeInfo("node", 4)] * world_size
+    records, config = (
+        selected.manifest.records,
+        shardload.Config(chunk_bytes=chunk_bytes, staging_bytes=4096),
+    )
+    wanted = list(map(Footprints(Deal(selected, split, world_size)).wanted, range(world_size)))
+    plans = list(requests_by_rank(selected, wanted, nodes, config))
+    chunks = sorted(chunk for plan in plans for chunk in plan.chunks)
+    assert {chunk.record for chunk in chunks} == {r for own in wanted for r in own[:, 0].tolist()}
+    for index, group in itertools.groupby(chunks, lambda chunk: chunk.record):
+        spans = [chunk[1:] for chunk in group]
+        if records[index].deflated_bytes is not None:  # each holder inflates it for itself
+            spans = list(set(spans))
         assert [start for start, _ in spans] == [0, *(stop for _, stop in spans[:-1])]
-        assert spans[-1][1] == manifest.records[index].nbytes
-    for part in parts:
-        assert len(part.rounds) == len(parts[0].rounds)
-        for request in part.all_reads:
-            edges = [
-                e
-                for c in request.chunks
-                for e in file_span(part.records[c.record], c.start, c.stop)
-            ]
-            assert [request.start, *edges, request.stop] == sorted(
-                [request.start, *edges, request.stop]
-            )
+        assert spans[-1][1] == records[index].nbytes
+    for read in (read for plan in plans for read in plan.all):
+        inner = (e for c in read.chunks for e in file_span(records[c.record], c.start, c.stop))
+        edges = [read.start, *inner, read.stop]
+        assert edges == sorted(edges)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 500), split=st.sampled_from(SPLITS), world_size=st.integers(1, 5))
-def test_a_rank_alone_finds_the_share_that_a_driver_would_give_it(seed, split, world_size):
-    manifest = shardload.inspect(io.BytesIO(random_checkpoint(seed)[0]))
-    selected = select(manifest, Selection(), shardload.Config())
-    alone = [share_of(selected, split, world_size, rank) for rank in range(world_size)]
-    assert alone == shares_of(selected, split, world_size)
+def test_a_dry_run_knows_each_share_without_making_it(seed, split, world_size):
+    selected = selected_at_random(seed)
+    deal = Deal(selected, split, world_size)
+    footprints = Footprints(deal)
+    for rank in range(world_size):
+        share = share_of(selected, world_size, rank, split)
+        assert footprints.wanted(rank).tolist() == merged(ranges_of(share.demand.items)).tolist()
+        assert footprints.memory(rank) == sum(target.nbytes for target in share.demand.targets)
+        assert deal.names(rank) == [info.name for info in share.tensors]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40), st.integers(1, 9)), max_size=12))
+def test_merging_many_records_at_once_is_merging_each(spans):
+    ranges = [(record, start, start + size) for record, start, size in spans]
+    expected = [
+        [record, *span]
+        for record in range(4)
+        for span in merge_spans([r[1:] for r in ranges if r[0] == record], 0)
+    ]
+    assert merged(ranges_of(ranges)).tolist() == expected
+
+
+def test_large_pieces_are_read_directly_and_small_or_shared_ones_in_stripes():
+    def striped_share(saved, split):
+        selected = select(manifest_of(saved), Selection(), config := shardload.Config())
+        wanted = list(map(Footprints(Deal(selected, split, 4)).wanted, range(4)))
+        plans = list(requests_by_rank(selected, wanted, [NodeInfo("node", 4)] * 4, config))
+        return 1 - sum(len(p.direct) for p in plans) / sum(len(p.all) for p in plans)
+
+    large, small = (
+        [torch.empty(1024, 1024) for _ in range(2)],
+        [torch.empty(256, 32) for _ in range(99)],
+    )
+    assert striped_share(large, "rows") == striped_share(large, "records") == 0
+    assert striped_share(small, "rows") == striped_share(large, "replicate") == 1
+    assert striped_share([tensor.t() for tensor in large], "rows") == 1
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

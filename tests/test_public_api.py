@@ -1,9 +1,11 @@
-"""The public surface is frozen: public_api.txt may gain entries, but never lose or change one."""
+"""public_api.txt only gains lines. A signature that grows gets a new one, beside the old."""
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
+import pytest
 import typer
 
 import shardload
@@ -44,5 +46,47 @@ def members(name, path, kind):
             yield f"{path}.{member}" + (signature(value) if callable(value) else "")
 
 
-def test_names_and_signatures():
-    assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+def parameters(line):
+    _, _, listed = line.partition("(")
+    return inspect.signature(eval(f"lambda {listed[:-1]}: None")).parameters
+
+
+def is_honoured_by(old, new):
+    """Every call that fits the old line fits the new one, and means the same."""
+    if "(" not in old or "(" not in new:  # a command, which may gain flags
+        return old == new or (old.startswith("shardload ") and set(old.split()) <= set(new.split()))
+    if old.partition("(")[0] != new.partition("(")[0]:
+        return False
+    before, now = parameters(old), parameters(new)
+    positional = [name for name, p in before.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return (
+        list(now)[: len(positional)] == positional
+        and all(name in now and now[name].kind is p.kind for name, p in before.items())
+        and all(p.default is p.empty or p.default == now[n].default for n, p in before.items())
+        and all(p.default is not p.empty for name, p in now.items() if name not in before)
+    )
+
+
+LISTED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_all_that_is_public_is_listed():
+    assert [line for line in surface() if line not in LISTED] == []
+
+
+def test_all_that_was_ever_listed_still_works():
+    today = list(surface())
+    assert [old for old in LISTED if not any(is_honoured_by(old, new) for new in today)] == []
+
+
+@pytest.mark.parametrize("new", ["f(a, *, b=2)", "f(z, a, *, b=1)", "f(a)", "f(a, *, b=1, c)"])
+def test_a_break_would_be_noticed(new):
+    assert is_honoured_by("f(a, *, b=1)", "f(a=None, *, b=1, c=3)")
+    assert not is_honoured_by("f(a, *, b=1)", new)
+
+
+@pytest.mark.parametrize("name", [n for n in shardload.__all__ if n.islower()])
+def test_a_docstring_explains_each_argument(name):
+    function = getattr(shardload, name)
+    explained = re.findall(r"^    (\w+): \S", inspect.getdoc(function), re.MULTILINE)
+    assert explained == list(inspect.signature(function).parameters)

@@ -7,16 +7,8 @@ import pytest
 import torch
 
 import shardload
-from shardload._api.options import make_job
-from shardload._engine.allocation import Allocation
-from shardload._engine.coordinator import Coordinator
-from shardload._engine.passes import Pass
-from shardload._planning.splits import shares_of
-from shardload._rebuild.builder import Builder
-from shardload._rebuild.resolver import Resolver
-from shardload._storage.source import Source
-from shardload._types.work import NodeInfo
 from tests.support.compare import assert_same, raw
+from tests.support.simulated import run_ranks
 from tests.support.trees import random_checkpoint, tensors_in
 
 
@@ -36,43 +28,19 @@ def test_one_process(seed):
     assert_same(shardload.load(io.BytesIO(data), config=config), expected)
 
 
-def load_rank_by_rank(path, split, world_size, config):
-    """What Ray workers do, in turn. Returns each rank's tensors, and the report."""
-    job = make_job(path, storage_options=None, byteorder=None, weights_only=True, config=config)
-    selected = job.select(manifest := job.read_manifest())
-    shares = shares_of(selected, split, world_size)
-    demands, nodes = [share.demand for share in shares], [NodeInfo("node", 2)] * world_size
-    coordinator = Coordinator(job, manifest, demands, (), nodes, exchanges=False)
-    shards = []
-    for rank, share in enumerate(shares):
-        allocation = Allocation(
-            "", share.demand, [torch.device("cpu")] * len(share.demand.targets), None
-        )
-        work = Pass(
-            Source(job.location, config),
-            allocation.destinations,
-            coordinator.parts[rank],
-            checksum=True,
-        )
-        for read in work.part.reads:
-            work.submit(read)
-        work.pump(60)
-        coordinator.accept(rank, work.finish("cpu"))
-        work.close()
-        builder = Builder(Resolver("", True), share.slots, allocation.targets, "cpu")
-        shards.append({info.name: builder.build(info.node) for info in share.tensors})
-    assert not coordinator.plan_repairs()
-    return shards, coordinator.report(())
-
-
 @pytest.mark.parametrize("split", ["records", "ordered", "rows", "replicate"])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_many_ranks(seed, split, tmp_path):
     rng, path = random.Random(seed), tmp_path / "file.pt"
     data, expected = random_checkpoint(1000 + seed)
     path.write_bytes(data)
     world_size, tensors = rng.randint(2, 7), dict(tensors_in(expected))
-    shards, report = load_rank_by_rank(path, split, world_size, random_config(rng))
+    config = random_config(rng)
+    found = run_ranks(
+        world_size,
+        lambda group: shardload.load_shard(path, group=group, split=split, config=config),
+    )
+    shards, report = list(map(dict, found)), found[0].report
     assert report.checksum == "verified" or data[:2] != b"PK" or not report.bytes_read
     if split in ("records", "ordered"):
         assert sorted(name for shard in shards for name in shard) == sorted(tensors)

@@ -75,9 +75,9 @@ def test_small_records_share_one_copy(staged):
 def test_host_memory_is_bounded_by_the_ring(options, staged, monkeypatch):
     sizes, make = [], ring.Buffer.of_size
 
-    def counted(nbytes, *, pinned):
+    def counted(nbytes, pinned_for):
         sizes.append(nbytes)
-        return make(nbytes, pinned=pinned)
+        return make(nbytes, pinned_for)
 
     monkeypatch.setattr(ring.Buffer, "of_size", counted)
     config = shardload.Config(staging_bytes="1MiB", concurrency=16, chunk_bytes="1MiB")

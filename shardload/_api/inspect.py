@@ -5,6 +5,7 @@ import torch
 from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
 from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
+from shardload._engine.job import Job
 from shardload._planning.plan import Plan, make_plan
 from shardload._planning.selection import Globs, Selection, select
 from shardload._planning.splits import Split, check_split
@@ -19,7 +20,15 @@ def inspect(
     weights_only: bool = True,
     config: Config | None = None,
 ) -> Manifest:
-    """List a checkpoint's tensors. Reads no tensor data, and never runs the checkpoint's code."""
+    """List a checkpoint's tensors. Reads no tensor data, and never runs the checkpoint's code.
+
+    Args:
+        uri: A path, a URI or a seekable binary file.
+        storage_options: Settings for fsspec, such as credentials and an endpoint.
+        byteorder: "little" or "big", for a file that does not say.
+        weights_only: With False, a file that names other classes opens too. None is called.
+        config: Tuning and limits.
+    """
     job = make_job(
         uri,
         storage_options=storage_options,
@@ -27,7 +36,7 @@ def inspect(
         weights_only=weights_only,
         config=config,
     )
-    return job.read_manifest()
+    return job.run(Job.read_manifest)
 
 
 def plan(
@@ -42,7 +51,20 @@ def plan(
     dtype: torch.dtype | None = None,
     config: Config | None = None,
 ) -> Plan:
-    """What each rank of `load_distributed` would read and hold. Touches no store and no Ray."""
+    """What each rank of `load_distributed` would read and hold. Touches no store and no Ray.
+
+    Args:
+        manifest: From `inspect`.
+        world: A number of ranks, or a list of actors, of which only the length counts.
+        split: "records" deals whole tensors by size, "ordered" in runs of saved order, "rows" cuts
+            each as FSDP2 does, and "replicate" gives every rank all of them.
+        include: Globs of the saved names to load. By default all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Taken off the front of each name, after filtering.
+        add_prefix: Put in front of each name, after that.
+        dtype: The dtype that floating tensors would be cast to.
+        config: Tuning and limits.
+    """
     if not isinstance(manifest, Manifest):
         raise TypeError("plan takes a manifest; get one with shardload.inspect(uri)")
     check_split(split)

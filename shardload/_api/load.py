@@ -8,7 +8,6 @@ import torch
 
 from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
 from shardload._base.config import Config
-from shardload._base.pausing import gc_paused
 from shardload._distributed import devices
 from shardload._distributed.channel import Channel
 from shardload._engine import collective
@@ -20,7 +19,7 @@ from shardload._engine.memory import CPU, tensor_over
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
 from shardload._planning.selection import Globs
-from shardload._planning.splits import shares_of
+from shardload._planning.splits import share_of
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.manifest import Manifest
@@ -28,7 +27,7 @@ from shardload._types.work import NOWHERE, Demand
 
 
 def load(
-    uri: Uri,
+    uri: Uri | None = None,
     map_location: Any = None,
     pickle_module: Any = None,
     *,
@@ -47,16 +46,41 @@ def load(
     progress: ProgressOption = None,
     on_report: Callable[[Report], object] | None = None,
     config: Config | None = None,
+    f: Uri | None = None,
+    errors: str = "strict",
 ) -> Any:
     """Load a checkpoint into this process, as `torch.load` does.
 
-    As in torch, `weights_only` is True unless a `pickle_module` is given. `checksum` is True
-    unless `mmap` is. `on_report` is called with the load's Report.
+    Args:
+        uri: A path, a URI or a seekable binary file.
+        map_location: As in torch: a device, a dict from saved to new devices, or a function of
+            (storage, saved device). By default each tensor goes where it was saved from.
+        pickle_module: Its `Unpickler.find_class` finds the classes that the file names.
+        weights_only: Refuse a pickle that would run code. True unless there is a `pickle_module`.
+        mmap: Map a local file privately in place of reading it.
+        encoding: How the strings of a Python 2 pickle are decoded.
+        storage_options: Settings for fsspec, such as credentials and an endpoint.
+        include: Globs of the saved names to load. By default all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Taken off the front of each name, after filtering.
+        add_prefix: Put in front of each name, after that.
+        dtype: Cast floating tensors to this as they arrive.
+        byteorder: "little" or "big", for a file that does not say.
+        checksum: Check the file's checksums. True unless `mmap` is.
+        cache: Share tensors with earlier loads that used the same cache.
+        progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default a
+            bar in a terminal or notebook.
+        on_report: Called with the load's `Report`.
+        config: Tuning and limits.
+        f: Torch's name for `uri`. Pass one of the two.
+        errors: What happens to a string that `encoding` cannot decode, as in `bytes.decode`.
     """
+    if (uri is None) == (f is None):
+        raise TypeError("load takes one checkpoint: as its first argument, as uri= or as f=")
     if weights_only and pickle_module is not None:
         raise ValueError("pickle_module may run any code; pass weights_only=False with it")
     job = make_job(
-        uri,
+        f if uri is None else uri,
         storage_options=storage_options,
         byteorder=byteorder,
         weights_only=pickle_module is None if weights_only is None else weights_only,
@@ -70,31 +94,34 @@ def load(
         cache=cache,
         progress=progress,
         encoding=encoding,
+        errors=errors,
     )
     if mmap and job.location.scheme != "file":
         raise ValueError(f"mmap=True needs the path of a local file, not {job.location.name}")
-    with gc_paused():
-        manifest = job.read_manifest()
-        selected, name = job.select(manifest), manifest.uri
-        [share] = shares_of(selected, "records", 1)
-        locate = devices.by_saved_location(name, "cpu" if callable(map_location) else map_location)
-        places = [locate(target.location) for target in share.demand.targets]
-        allocation = _allocation(job, manifest, share.demand, places, mmap=bool(mmap))
-        shown = ",".join(sorted(map(str, set(places) or {CPU})))
-        report = collective.fill(Channel(), job, manifest, allocation, selected.skipped, shown)
-        targets = allocation.targets
-        if callable(map_location):
-            tags = (target.location for target in share.demand.targets)
-            targets = [
-                _moved(name, *pair, map_location) for pair in zip(targets, tags, strict=True)
-            ]
-        resolver = Resolver(name, job.reading.weights_only, (pickle_module or pickle).Unpickler)
-        loaded = Builder(resolver, share.slots, targets, map_location).build(selected.root)
-    if job.location.handle is not None:  # another checkpoint may follow
-        job.location.handle.seek(job.location.origin + manifest.ends_at)
+    loaded, report = job.run(lambda job: _load(job, map_location, pickle_module, mmap=bool(mmap)))
     if on_report:
         on_report(report)
     return loaded
+
+
+def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tuple[Any, Report]:
+    manifest = job.read_manifest()
+    selected, name = job.select(manifest), manifest.uri
+    share = share_of(selected, 1, 0)
+    locate = devices.by_saved_location(name, "cpu" if callable(map_location) else map_location)
+    places = [locate(target.location) for target in share.demand.targets]
+    allocation = _allocation(job, manifest, share.demand, places, mmap=mmap)
+    shown = ",".join(sorted(map(str, set(places) or {CPU})))
+    report = collective.fill(Channel(), job, manifest, allocation, selected.skipped, shown)
+    targets = allocation.targets
+    if callable(map_location):
+        tags = (target.location for target in share.demand.targets)
+        targets = [_moved(name, *pair, map_location) for pair in zip(targets, tags, strict=True)]
+    resolver = Resolver(name, job.reading.weights_only, (pickle_module or pickle).Unpickler)
+    loaded = Builder(resolver, share.slots, targets, map_location).build(selected.root)
+    if job.location.handle is not None:  # another checkpoint may follow
+        job.location.handle.seek(job.location.origin + manifest.ends_at)
+    return loaded, report
 
 
 def _allocation(

@@ -1,15 +1,17 @@
 """`load_distributed`: one checkpoint onto many Ray workers."""
 
+from functools import partial
+
 import torch
 
 from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
 from shardload._base.config import Config
-from shardload._base.pausing import gc_paused
 from shardload._distributed.devices import Device
 from shardload._engine.cache import TensorCache
+from shardload._engine.job import Job
 from shardload._engine.progress import ProgressOption
 from shardload._planning.selection import Globs
-from shardload._planning.splits import Split, check_split, shares_of
+from shardload._planning.splits import Split, check_split, share_of
 from shardload._ray.checkpoint import DistributedCheckpoint
 from shardload._rebuild.resolver import Resolver
 
@@ -33,7 +35,28 @@ def load_distributed(
     progress: ProgressOption = None,
     config: Config | None = None,
 ) -> DistributedCheckpoint:
-    """Load onto `world`: that many new Ray actors, or a list of the caller's own."""
+    """Load onto Ray actors, on the running Ray or else a local one. Close what it returns.
+
+    Args:
+        uri: A URI, or a path that every node can read.
+        world: A number of new Ray actors, or a list of the caller's own.
+        storage_options: Settings for fsspec, such as credentials and an endpoint.
+        device: Where the tensors go. "auto" is each rank's own GPU if it has one, else the CPU.
+        split: "records" deals whole tensors by size, "ordered" in runs of saved order, "rows" cuts
+            each as FSDP2 does, and "replicate" gives every rank all of them.
+        include: Globs of the saved names to load. By default all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Taken off the front of each name, after filtering.
+        add_prefix: Put in front of each name, after that.
+        dtype: Cast floating tensors to this as they arrive.
+        byteorder: "little" or "big", for a file that does not say.
+        weights_only: Refuse a pickle that would run code, as torch does.
+        checksum: Check the file's checksums. The arrival of every byte is always checked.
+        cache: Share tensors with earlier loads that used the same cache.
+        progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default a
+            bar in a terminal or notebook.
+        config: Tuning and limits.
+    """
     from shardload._ray.world import RayWorld  # only now, since Ray is slow to import
 
     check_split(split)
@@ -53,13 +76,16 @@ def load_distributed(
         progress=progress,
     )
     ranks = RayWorld(job, checked_world(world), device)
+
+    def load(job: Job) -> DistributedCheckpoint:
+        selected = job.select(manifest := job.read_manifest())
+        resolver = Resolver(manifest.uri, job.reading.weights_only).snapshot(manifest.globals)
+        report = ranks.load(job, selected, partial(share_of, split=split), resolver)
+        holders = range(1 if split == "replicate" else ranks.size)
+        return DistributedCheckpoint(ranks, selected, holders, resolver, report)
+
     try:
-        with gc_paused():
-            selected = job.select(manifest := job.read_manifest())
-            shares = shares_of(selected, split, ranks.size)
-        resolver = Resolver(manifest.uri, job.reading.weights_only)
-        report = ranks.load(selected, shares, resolver.for_workers(manifest.globals))
-        return DistributedCheckpoint(ranks, selected, shares, resolver, report)
+        return job.run(load)
     except BaseException:
         ranks.close()
         raise

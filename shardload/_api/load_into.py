@@ -8,8 +8,8 @@ import torch
 
 from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
 from shardload._base.config import Config
-from shardload._distributed.channel import channel_for
 from shardload._distributed.devices import Device
+from shardload._distributed.group_channel import channel_for
 from shardload._engine.cache import TensorCache
 from shardload._engine.job import Job
 from shardload._engine.progress import ProgressOption

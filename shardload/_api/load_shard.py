@@ -6,8 +6,9 @@ import torch
 
 from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
 from shardload._base.config import Config
-from shardload._distributed.channel import channel_for
+from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
+from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
@@ -15,11 +16,10 @@ from shardload._engine.cache import TensorCache
 from shardload._engine.job import Job
 from shardload._engine.progress import ProgressOption
 from shardload._engine.shard import Shard
-from shardload._planning.selection import Globs, Selected
+from shardload._planning.selection import Globs
 from shardload._planning.splits import Split, check_split, share_of
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
-from shardload._types.work import Share
 
 
 def load_shard(
@@ -41,12 +41,32 @@ def load_shard(
     progress: ProgressOption = None,
     config: Config | None = None,
 ) -> Shard:
-    """This rank's share of a checkpoint. With no process group, all of it."""
-    channel = channel_for(group)
+    """This rank's share of a checkpoint. Every rank of the group calls it.
 
-    def start() -> Job:
+    Args:
+        uri: A path, a URI or a seekable binary file.
+        group: A process group. By default the default one; with none, this process gets it all.
+        storage_options: Settings for fsspec, such as credentials and an endpoint.
+        device: Where the tensors go. "auto" is each rank's own GPU if it has one, else the CPU.
+        split: "records" deals whole tensors by size, "ordered" in runs of saved order, "rows" cuts
+            each as FSDP2 does, and "replicate" gives every rank all of them.
+        include: Globs of the saved names to load. By default all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Taken off the front of each name, after filtering.
+        add_prefix: Put in front of each name, after that.
+        dtype: Cast floating tensors to this as they arrive.
+        byteorder: "little" or "big", for a file that does not say.
+        weights_only: Refuse a pickle that would run code, as torch does.
+        checksum: Check the file's checksums. The arrival of every byte is always checked.
+        cache: Share tensors with earlier loads that used the same cache.
+        progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default a
+            bar in a terminal or notebook. Only rank 0 shows it.
+        config: Tuning and limits.
+    """
+    channel = channel_for(group, device)
+    with channel.sharing_errors():
         check_split(split)
-        return make_job(
+        job = make_job(
             uri,
             storage_options=storage_options,
             byteorder=byteorder,
@@ -61,28 +81,23 @@ def load_shard(
             cache=cache,
             progress=progress,
         )
+        shard = job.run(lambda job: _load(channel, job, split, device))
+        channel.vote()
+    return shard
 
-    job = channel.together(start)
-    manifest = collective.shared_manifest(channel, job)
 
-    def prepare() -> tuple[Selected, Share, Allocation, torch.device]:
-        selected, place = job.select(manifest), this_device(manifest.uri, device)
-        share = share_of(selected, split, channel.size, channel.rank)
-        places = [place] * len(share.demand.targets)
-        allocation = Allocation(manifest.uri, share.demand, places, job.cache_use(manifest))
-        return selected, share, allocation, place
-
-    selected, share, allocation, place = channel.together(prepare)
+def _load(channel: Channel, job: Job, split: Split, device: Device) -> Shard:
+    # Tensors can be dealt out only if all ranks see the same ones. Replicas may differ.
+    filters = {"include": job.selection.include, "exclude": job.selection.exclude}
+    same = {} if split == "replicate" else filters
+    manifest = collective.shared_manifest(channel, job, split=split, **same)
+    selected, place = job.select(manifest), this_device(manifest.uri, device)
+    share = share_of(selected, channel.size, channel.rank, split)
+    places = [place] * len(share.demand.targets)
+    allocation = Allocation(manifest.uri, share.demand, places, job.cache_use(manifest))
     report = collective.fill(channel, job, manifest, allocation, selected.skipped, str(place))
-    resolver = Resolver(manifest.uri, job.reading.weights_only)
+    # `extra` is built when it is first used, and the allow-list may have changed by then.
+    resolver = Resolver(manifest.uri, job.reading.weights_only).snapshot(manifest.globals)
     builder = Builder(resolver, share.slots, allocation.targets, place)
-    return channel.together(
-        lambda: Shard(
-            share,
-            builder,
-            selected.extra(),
-            rank=channel.rank,
-            world_size=channel.size,
-            report=report,
-        )
-    )
+    rank, size = channel.rank, channel.size
+    return Shard(share, builder, selected.extra(), rank=rank, world_size=size, report=report)

@@ -37,6 +37,7 @@ def make_job(
     cache: TensorCache | None = None,
     progress: ProgressOption = False,
     encoding: str = "utf-8",
+    errors: str = "strict",
     filename: str | None = None,
 ) -> Job:
     if byteorder not in (None, "little", "big"):
@@ -47,7 +48,9 @@ def make_job(
     return Job(
         location.child(filename) if filename else location,
         # Only False opts in: None means the safe default, as it does in torch.
-        ParseOptions(weights_only is None or bool(weights_only), encoding, byteorder, checksum),
+        ParseOptions(
+            weights_only is None or bool(weights_only), encoding, byteorder, checksum, errors
+        ),
         Selection.of(include, exclude, strip_prefix, add_prefix, dtype),
         config or Config(),
         cache,

@@ -10,9 +10,8 @@ from shardload._engine import collective
 from shardload._engine.allocation import Allocation
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
-from shardload._planning.checking import demands_to_verify
+from shardload._planning.checking import demands_to_verify, share_to_verify
 from shardload._planning.selection import Globs, records_under
-from shardload._types.work import Share
 
 
 def verify(
@@ -66,6 +65,4 @@ def verify(
 
     with closing(RayWorld(job, checked_world(world), "cpu")) as ranks:
         selected = job.select(manifest := job.read_manifest())
-        wanted = records_under(selected.tensors.values())
-        demands = demands_to_verify(manifest.records, wanted, ranks.size)
-        return ranks.load(selected, [Share(demand=demand) for demand in demands], None)
+        return ranks.load(job, replace(selected, skipped=frozenset()), share_to_verify, None)

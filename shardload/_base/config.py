@@ -35,6 +35,8 @@ class Config:
     gap_bytes: int = 8 * KIB
     # One 2 MiB buffer for each of 64 connections.
     staging_bytes: int = 128 * MIB
+    # How far a stream reads ahead: two waves of requests for 64 connections.
+    stream_bytes: int = 512 * MIB
     transport: Literal["auto", "fsspec"] = "auto"
 
     # With the backoff, ten retries outlast about ten seconds of throttling.

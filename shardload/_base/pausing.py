@@ -1,17 +1,37 @@
 """Keeps the cycle collector from rescanning a large manifest as it grows."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# The pauses that turned the collector off, in any thread.
+_pauses: set[object] = set()
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """With 100,000 tensors the collector would take a third of the time, and free nothing."""
-    was_enabled = gc.isenabled()
+    """With 100,000 tensors the collector would take a third of the time, and free nothing.
+
+    It is off for the whole process, so use this around bursts of parsing and planning only.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.add(pause := object())
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pauses.discard(pause)
+
+
+def _resume_in_child() -> None:
+    """The thread that would have ended the pause does not exist in a forked child."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)

@@ -169,3 +169,11 @@ def dtensor_over(local: torch.Tensor, mesh: Any, placements: Any, like: torch.Te
 
     meta = TensorMeta(like.shape, like.stride(), local.dtype)
     return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
+def gloo_group_on(host: str, store: Any, rank: int, size: int, timeout: Any) -> Any:
+    """A gloo group that listens on one address."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+    return gloo(store, rank, size, options)

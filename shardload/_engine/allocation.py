@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardload._base.pausing import gc_paused
 from shardload._engine import memory
 from shardload._engine.cache import TensorCache, keys_of
 from shardload._engine.destinations import Destinations
@@ -22,6 +23,7 @@ class CacheUse(NamedTuple):
 class Allocation:
     """`given` holds targets that exist already; `filled` names those with the right contents."""
 
+    @gc_paused()
     def __init__(
         self,
         name: str,
@@ -52,6 +54,7 @@ class Allocation:
         made = memory.allocate(name, targets, places, resizable=resizable)
         known.update(zip(new, made, strict=True))
         self.targets = [known[index] for index in range(len(devices))]
+        self.devices = {target.device for target in self.targets}
         self.demand = unfilled(demand, self.filled)
         self.destinations = Destinations(self.targets, self.demand.items)
 

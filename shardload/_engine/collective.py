@@ -1,47 +1,54 @@
-"""A load by a team: rank 0 plans and validates, and every rank reads."""
+"""A whole load in two calls, which every rank makes: get the manifest, and fill the targets."""
 
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing
-from typing import NamedTuple
+from collections.abc import Collection
+
+import numpy
+from zlib_ng import zlib_ng
 
 from shardload._base.errors import MismatchError
-from shardload._base.text import quoted
+from shardload._base.text import printable, quoted
 from shardload._distributed.channel import Channel
-from shardload._distributed.node import this_node
 from shardload._engine.allocation import Allocation
-from shardload._engine.coordinator import Coordinator
-from shardload._engine.exchange import Exchange
 from shardload._engine.job import Job
-from shardload._engine.passes import Pass
-from shardload._engine.progress import Progress
-from shardload._engine.report import Report, as_outcome
-from shardload._storage.source import Source
+from shardload._engine.report import Report
+from shardload._engine.session import Session
 from shardload._types.manifest import Manifest
-from shardload._types.work import Demand, NodeInfo, Outcome, Part
+
+_LONGEST_SHOWN = 80
 
 
-class _Ask(NamedTuple):
-    demand: Demand
-    skipped: frozenset[int]
-    node: NodeInfo
-    statuses: set[str]
-    earlier: Sequence[Report]
+def shared_manifest(channel: Channel, job: Job, **keywords: object) -> Manifest:
+    """Read once, by rank 0. `keywords` are those of the call that must be the same on all ranks."""
+    reading = job.reading
+    keywords |= {"checksum": reading.checksum, "byteorder": reading.byteorder}
+    keywords |= {"weights_only": reading.weights_only}
+    with channel.sharing_errors():
+        calls = channel.gather((job.location.name, {k: _brief(v) for k, v in keywords.items()}))
+        _require_agreement(calls)
+        return channel.from_leader(job.read_manifest)
 
 
-def shared_manifest(channel: Channel, job: Job) -> Manifest:
-    """Read once, by rank 0."""
-    names = channel.gather(job.location.name)
+def _brief(value: object) -> str:
+    text = repr(value)
+    if len(text) <= _LONGEST_SHOWN:
+        return text
+    return f"{text[:_LONGEST_SHOWN]}... (CRC-32 {zlib_ng.crc32(text.encode()):08x})"
 
-    def read() -> Manifest:
-        for rank, name in enumerate(names):
-            if name != names[0]:
+
+def _require_agreement(calls: list[tuple[str, dict[str, str]]]) -> None:
+    for rank, (name, keywords) in enumerate(calls):
+        first_name, first = calls[0]
+        if name != first_name:
+            raise MismatchError(
+                f"rank 0 loads {quoted(first_name)}, but rank {rank} loads {quoted(name)}. All "
+                "ranks of a group load one checkpoint; for one each, pass each its own group."
+            )
+        for key in first | keywords:
+            if (ours := first.get(key, "nothing")) != (theirs := keywords.get(key, "nothing")):
+                difference = f"rank 0 passes {key}={ours}, but rank {rank} passes {key}={theirs}"
                 raise MismatchError(
-                    f"rank 0 loads {quoted(names[0])}, but rank {rank} loads {quoted(name)}. All "
-                    "ranks of a group load one checkpoint; for one each, pass each its own group."
+                    f"{name}: {printable(difference)}. Pass the same on all ranks of a group."
                 )
-        return job.read_manifest()
-
-    return channel.from_leader(read)
 
 
 def fill(
@@ -51,61 +58,29 @@ def fill(
     allocation: Allocation,
     skipped: Collection[int],
     device: str,
-    earlier: Sequence[Report] = (),
 ) -> Report:
-    """Read into the intake's targets. Returns once all ranks' bytes have passed validation.
-
-    `earlier` accounts for what this rank has already read on its own.
-    """
-    statuses = allocation.statuses | {report.checksum for report in earlier}
-    asks = channel.gather(
-        _Ask(allocation.demand, frozenset(skipped), this_node(), statuses, earlier)
-    )
-    with ExitStack() as stack:
-        source = channel.together(lambda: stack.enter_context(Source(job.location, job.config)))
-        leader = channel.together(lambda: _Leader(job, manifest, asks, stack) if asks else None)
-        orders: Sequence[Part | Report] = leader.coordinator.parts if leader else []
-        while isinstance(order := channel.scatter(orders), Part):
-            outcomes = channel.gather(_run(channel, job, source, allocation, order, leader, device))
-            orders = channel.together(lambda: leader.next(outcomes) if leader else [])  # noqa: B023
-    allocation.commit(order.checksum)
-    return order
+    """Read into the allocation's targets. Returns once all ranks' bytes have passed validation."""
+    with channel.sharing_errors():
+        with Session(job, manifest, allocation.devices) as session:
+            report = run(session, channel, allocation, skipped, device)
+        allocation.commit(report.checksum)
+        channel.vote()
+    return report
 
 
-class _Leader:
-    def __init__(self, job: Job, manifest: Manifest, asks: list[_Ask], stack: ExitStack) -> None:
-        demands, skips, nodes, statuses, earlier = zip(*asks, strict=True)
-        skipped = frozenset.intersection(*skips)
-        self.coordinator = Coordinator(job, manifest, demands, skipped, nodes, exchanges=True)
-        for rank, reports in enumerate(earlier):
-            self.coordinator.outcomes[rank] += map(as_outcome, reports)
-        self._statuses = set().union(*statuses)
-        self.progress = stack.enter_context(Progress(job.progress, self.coordinator.total_bytes))
-
-    def next(self, outcomes: list[Outcome]) -> list[Part] | list[Report]:
-        for rank, outcome in enumerate(outcomes):
-            self.coordinator.accept(rank, outcome)
-        if self.coordinator.plan_repairs():
-            return self.coordinator.parts
-        return [self.coordinator.report(self._statuses)] * len(outcomes)
-
-
-def _run(
+def run(
+    session: Session,
     channel: Channel,
-    job: Job,
-    source: Source,
     allocation: Allocation,
-    part: Part,
-    leader: _Leader | None,
+    skipped: Collection[int],
     device: str,
-) -> Outcome:
-    show = leader.progress.update if leader else lambda _: None
-    with ExitStack() as stack:
-
-        def prepare() -> tuple[Pass, Exchange]:
-            work = Pass(source, allocation.destinations, part, checksum=job.reading.checksum)
-            return stack.enter_context(closing(work)), Exchange(channel, work, show)
-
-        work, exchange = channel.together(prepare)
-        exchange.run()
-        return channel.together(lambda: work.finish(device))
+) -> Report:
+    """All of a load as one transfer."""
+    with channel.sharing_errors():
+        session.join(channel)
+        session.statuses |= allocation.statuses
+        transfer = session.start(allocation.demand.items, allocation.destinations, skipped)
+        nbytes = sum(chunk.stop - chunk.start for chunk in transfer.requests.chunks)
+        [session.progress.total] = channel.sum(numpy.array([nbytes])).tolist()
+        session.finish(transfer)
+        return session.report(device)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -43,38 +43,26 @@ class Destinations:
         """Copy what `item` needs from `data`, which holds the record's bytes from `start` on."""
         target, size = self.targets[item.target], item.dtype.itemsize
         low, high = max(start, item.start), min(start + len(data), item.stop)
-        values = typed(data[low - start : high - start], item.dtype)
+        values = _typed(data[low - start : high - start], item.dtype)
         if (first := _linear_offset(item, target)) is not None:
             at = first + (low - item.start) // size
             _copy(target.view(-1)[at : at + len(values)], values, None)
             return
-        for box, part in boxes_of(item, values, low, tuple(target.shape)):
-            self.place_box(item, box, part)
+        shape, first = tuple(target.shape), low // size
+        region = item.region or Region(item.start // size, shape, contiguous_stride(shape))
+        for box in region.boxes_within(first, first + len(values)):
+            offset = int(values.storage_offset()) + region.part(box).offset - first
+            where = Box(add(item.origin, box.origin), box.shape) if item.region else box
+            part = values.as_strided(box.shape, region.stride, offset)
+            _copy(target[where.slices], part, item.bits)
 
-    def place_box(self, item: ReadItem, box: Box, values: torch.Tensor) -> None:
-        target = self.targets[item.target]
-        where = Box(add(item.origin, box.origin), box.shape) if item.region else box
-        _copy(target[where.slices], values, item.bits)
 
-
-def typed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _typed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Bytes as elements. Some formats align nothing, and torch reads only aligned elements."""
     return (data.clone() if data.storage_offset() % dtype.itemsize else data).view(dtype)
 
 
-def boxes_of(
-    item: ReadItem, values: torch.Tensor, start: int, shape: tuple[int, ...] = ()
-) -> Iterator[tuple[Box, torch.Tensor]]:
-    """The wanted elements among `values`, which begin at byte `start` of the record."""
-    size = item.dtype.itemsize
-    region = item.region or Region(item.start // size, shape, contiguous_stride(shape))
-    first = start // size
-    for box in region.boxes_within(first, first + len(values)):
-        offset = int(values.storage_offset()) + region.part(box).offset - first
-        yield box, values.as_strided(box.shape, region.stride, offset)
-
-
-def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_BITS[tensor.dtype.itemsize])
 
 
@@ -97,5 +85,5 @@ def _copy(target: torch.Tensor, values: torch.Tensor, bits: dict[str, bool] | No
         values = values.conj() if "conj" in bits else values
         values = values.neg() if "neg" in bits else values
     elif target.dtype == values.dtype and not (target.is_conj() or target.is_neg()):
-        target, values = as_bits(target), as_bits(values)
+        target, values = _as_bits(target), _as_bits(values)
     target.copy_(values, non_blocking=target.is_cuda)

@@ -1,134 +1,178 @@
-"""A team's pass: each rank reads its part, and hands on what other ranks need, round by round."""
+"""Two-phase reads: each rank reads a stripe, and an all-to-all takes its pieces to their owners."""
 
+import struct
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy
 import torch
+from zlib_ng import zlib_ng
 
-from shardload._distributed.channel import MEETING_S, Channel
-from shardload._engine.memory import CPU
-from shardload._engine.messages import Message
-from shardload._engine.passes import Pass
+from shardload._base.errors import IncompleteLoadError
+from shardload._distributed.channel import Channel
+from shardload._distributed.devices import CPU
+from shardload._engine.destinations import Destinations
+from shardload._engine.messages import HEADER_BYTES, Round, Traffic, pack
+from shardload._engine.pipeline import Arrival, Pipeline
+from shardload._engine.reader import Held
 from shardload._engine.ring import Buffer
-from shardload._types.work import GRAIN, Round
+from shardload._planning import pieces as piece_tables
+from shardload._planning.pieces import Pieces
+from shardload._planning.ranges import Ranges, ranges_of
+from shardload._planning.stripes import Stripes
+from shardload._types.work import Read, ReadItem, Receipt
 
-# One round is read while the one before it is exchanged.
-_ROUNDS_IN_FLIGHT = 2
+# One window is read while the one before it is exchanged.
+_WINDOWS_IN_FLIGHT = 2
+_HEADER = struct.Struct("=qq")
 
 
-class _Reading(NamedTuple):
-    futures: set[Future[Any]]
-    held: dict[int, torch.Tensor]  # by chunk
+class _Window(NamedTuple):
+    number: int
+    held: Held
+    arrivals: list[Arrival]
 
 
 class Exchange:
-    def __init__(self, channel: Channel, work: Pass, show: Callable[[int], None]) -> None:
-        self._channel, self._work, self._show = channel, work, show
-        self._rounds = rounds = work.part.rounds
-        self._error: Exception | None = None
-        self._outgoing = [{p: Message(c) for p, c in step.sends.items()} for step in rounds]
-        self._incoming = [{p: Message(c) for p, c in step.receives.items()} for step in rounds]
-        # All buffers are made now: once a round has begun, no rank may drop out of it.
-        most = max((sum(map(_padded, _sizes(step))) for step in rounds), default=0)
-        count = min(len(rounds), _ROUNDS_IN_FLIGHT)
-        self._holds = [Buffer.of_size(most, pinned=work.pins) for _ in range(count)]
-        self._packed = _buffer_for(self._outgoing, CPU)
-        self._send = (
-            self._packed if channel.device == CPU else _buffer_for(self._outgoing, channel.device)
-        )
-        self._receive = _buffer_for(self._incoming, channel.device)
+    """Every rank makes each call. Making one tells each reader which pieces it owes to whom."""
 
-    def run(self) -> None:
-        work, rounds = self._work, self._rounds
-        flying = [self._begin(step) for step in range(len(self._holds))]
-        for read in work.part.reads:
-            work.submit(read)
-        for step in range(len(rounds)):
-            reading = flying.pop(0)
-            self._wait_for(reading.futures)
+    def __init__(
+        self,
+        name: str,
+        channel: Channel,
+        pipeline: Pipeline,
+        stripes: Stripes,
+        items: Sequence[ReadItem],
+        destinations: Destinations,
+    ) -> None:
+        self._name, self._channel, self._pipeline = name, channel, pipeline
+        self._stripes, self._destinations = stripes, destinations
+        self._items, self._due = piece_tables.pieces_for(items, stripes)
+        self._all_owed = self._owed = self._tell_peers(self._due)
+        self.asked: Ranges = piece_tables.ranges_in(self._owed)
+        self.seconds = 0.0
+
+    def _tell_peers(self, pieces: Pieces) -> Pieces:
+        told, senders = self._channel.route(pieces, pieces["peer"])
+        told["peer"] = senders
+        return told
+
+    def narrow(self, windows: dict[int, list[Read]]) -> None:
+        """From now on, exchange only what these repeated reads hold."""
+        chunks = (chunk for reads in windows.values() for read in reads for chunk in read.chunks)
+        self._owed = piece_tables.within(self._all_owed, ranges_of(chunks), self._stripes)
+        self._due = self._tell_peers(self._owed)
+
+    def begin(self, windows: dict[int, list[Read]]) -> None:
+        """Start to read the first windows."""
+        self._reads = windows
+        self._outgoing, self._incoming = _by_window(self._owed), _by_window(self._due)
+        needs = numpy.zeros((2, self._stripes.windows), numpy.int64)
+        for window in {*self._outgoing, *self._incoming}:
+            needs[0, window] = max(traffic.nbytes for traffic in self._traffic(window))
+        needs[1, list(windows)] = 1
+        most, is_read = self._channel.maximum(needs)
+        self._rounds = (-(-most // self._stripes.round_bytes)).tolist()
+        self._waiting = deque(numpy.flatnonzero(is_read).tolist())
+        self._flying: deque[_Window] = deque()
+        pinned_for = self._pipeline.placer.pinned_for
+        for _ in range(min(_WINDOWS_IN_FLIGHT, len(self._waiting))):
+            self._read_next(Buffer.of_size(self._stripes.width if windows else 0, pinned_for))
+
+    def _traffic(self, window: int) -> list[Traffic]:
+        """Going out, and coming in."""
+        rank, size, none = self._channel.rank, self._channel.size, self._owed[:0]
+        return [Traffic(p.get(window, none), rank, size) for p in (self._outgoing, self._incoming)]
+
+    def _read_next(self, buffer: Buffer) -> None:
+        index = self._waiting.popleft()
+        reads = self._reads.get(index, [])
+        chunks = [chunk for read in reads for chunk in read.chunks]
+        offsets = self._stripes.positions(*ranges_of(chunks).T[:2]) % self._stripes.width
+        held = Held(buffer, dict(zip(chunks, offsets.tolist(), strict=True)))
+        self._flying.append(_Window(index, held, [self._pipeline.submit(r, held) for r in reads]))
+
+    def finish(self, wait_for: Callable[[list[Arrival]], list[Receipt]]) -> list[Receipt]:
+        """Go through all windows. Returns the receipts of this rank's stripes."""
+        receipts: list[Receipt] = []
+        buffers = _Buffers(self._channel.device)
+        while self._flying:
+            window = self._flying.popleft()
+            receipts += wait_for(window.arrivals)
             began = time.perf_counter()
             with torch.inference_mode():
-                self._trade(step, reading.held)
-            work.exchange_s += time.perf_counter() - began
-            if step + _ROUNDS_IN_FLIGHT < len(rounds):
-                flying.append(self._begin(step + _ROUNDS_IN_FLIGHT))
-        self._wait_for(None)
+                self._trade(window, buffers)
+            self.seconds += time.perf_counter() - began
+            if self._waiting:
+                self._read_next(window.held.buffer)
+        return receipts
 
-    def _begin(self, step: int) -> _Reading:
-        hold, at = self._holds[step % _ROUNDS_IN_FLIGHT], 0
-        reading = _Reading(set(), {})
-        for read in self._rounds[step].reads:
-            memory = {}
-            for chunk in read.chunks:
-                span = slice(at, at + chunk.stop - chunk.start)
-                memory[chunk.id], reading.held[chunk.id] = hold.memory[span], hold.tensor[span]
-                at += _padded(chunk.stop - chunk.start)
-            reading.futures.add(self._work.submit(read, memory))
-        return reading
+    def _trade(self, window: _Window, buffers: "_Buffers") -> None:
+        stripe, destinations = window.held.buffer, self._destinations
+        for (record, start, stop), at in window.held.offsets.items():
+            for item in destinations.items_in(record, start, stop):
+                destinations.place(item, stripe.tensor[at : at + stop - start], start)
+        count, traffic = self._rounds[window.number], self._traffic(window.number)
+        for index in range(count):
+            outgoing, incoming = (t.round(index, count, self._stripes.round_bytes) for t in traffic)
+            send, receive = buffers.for_round(outgoing, incoming)
+            self._pack(outgoing, window, send)
+            self._channel.all_to_all(send, outgoing.sizes, receive, incoming.sizes)
+            self._check(incoming, receive)
+            columns = incoming.pieces["item"], incoming.low, incoming.high, incoming.at
+            for number, low, high, at in numpy.column_stack(columns).tolist():
+                item = self._items[number]
+                destinations.place(item, receive[at : at + high - low], item.start + low)
+            self._pipeline.placer.wait_for_caller()
+        self._pipeline.placer.wait_for_caller()
 
-    def _wait_for(self, futures: set[Future[Any]] | None) -> None:
-        work = self._work
-        while True:
-            self._attempt(work.pump, MEETING_S, futures)
-            busy = bool(work.pending if futures is None else futures & work.pending)
-            tally = self._channel.vote(self._error, busy=busy, nbytes=work.bytes_read)
-            self._attempt(self._show, tally.nbytes)
-            if not tally.busy:
-                break
-        if futures is None:
-            self._channel.vote(self._error)
+    def _pack(self, outgoing: Round, window: _Window, send: torch.Tensor) -> None:
+        pieces, stripes, data = outgoing.pieces, self._stripes, send.numpy()
+        first = (window.number * stripes.world_size + self._channel.rank) * stripes.width
+        origins = stripes.positions(pieces["record"], pieces["origin"]) - first
+        pack(outgoing, origins, window.held.buffer.tensor.numpy(), data)
+        for _, start, stop in outgoing.messages():
+            crc = zlib_ng.crc32(data[start + HEADER_BYTES : stop].data)
+            _HEADER.pack_into(data.data, start, stop - start, crc)
 
-    def _trade(self, step: int, held: dict[int, torch.Tensor]) -> None:
-        channel, destinations = self._channel, self._work.destinations
-        for shift in range(1, channel.size):
-            to, source = (
-                (channel.rank + shift) % channel.size,
-                (channel.rank - shift) % channel.size,
-            )
-            out, into = self._outgoing[step].get(to), self._incoming[step].get(source)
-            if out:
-                self._attempt(self._pack, out, held)
-            send = self._send[: out.nbytes if out else 0]
-            channel.swap(send, to, self._receive[: into.nbytes if into else 0], source)
-            if into:
-                self._attempt(into.unpack, self._receive, destinations)
-        self._attempt(self._place_own, self._rounds[step], held)
-
-    def _pack(self, message: Message, held: dict[int, torch.Tensor]) -> None:
-        message.pack(held, self._packed)
-        if self._send is not self._packed:
-            self._send[: message.nbytes].copy_(self._packed[: message.nbytes])
-
-    def _place_own(self, step: Round, held: dict[int, torch.Tensor]) -> None:
-        destinations = self._work.destinations
-        for read in step.reads:
-            for chunk in read.chunks:
-                for item in destinations.items_in(chunk.record, chunk.start, chunk.stop):
-                    destinations.place(item, held[chunk.id], chunk.start)
-        # Copies from pinned memory run on, and the next round is about to overwrite it.
-        for device in self._work.devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-
-    def _attempt(self, action: Callable[..., object], *arguments: object) -> None:
-        """An error waits for the next vote, since the other ranks count on this one until then."""
-        if self._error is None:
-            try:
-                action(*arguments)
-            except Exception as error:
-                self._error = error
+    def _check(self, incoming: Round, receive: torch.Tensor) -> None:
+        """Each message must have its planned length. Only host memory can be checksummed."""
+        if not (messages := list(incoming.messages())):
+            return
+        headers = torch.cat([receive[start : start + HEADER_BYTES] for _, start, _ in messages])
+        found = _HEADER.iter_unpack(headers.cpu().numpy().data)
+        for (peer, start, stop), (nbytes, crc) in zip(messages, found, strict=True):
+            body = receive[start + HEADER_BYTES : stop]
+            if nbytes != stop - start or (body.is_cpu and crc != zlib_ng.crc32(body.numpy().data)):
+                raise IncompleteLoadError(
+                    f"{self._name}: the {stop - start} bytes that rank {self._channel.rank} was to "
+                    f"get from rank {peer} did not arrive as they were sent. Check the network "
+                    "between them and their memory, and load it again."
+                )
 
 
-def _sizes(step: Round) -> list[int]:
-    return [chunk.stop - chunk.start for read in step.reads for chunk in read.chunks]
+class _Buffers:
+    """They grow to the largest round, since fresh memory for each costs more than the copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._send = torch.empty(0, dtype=torch.uint8, device=CPU)
+        self._receive = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def for_round(self, outgoing: Round, incoming: Round) -> tuple[torch.Tensor, torch.Tensor]:
+        to_send, to_receive = int(outgoing.sizes.sum()), int(incoming.sizes.sum())
+        if len(self._send) < to_send:
+            self._send = self._send.new_empty(to_send)
+        if len(self._receive) < to_receive:
+            self._receive = self._receive.new_empty(to_receive)
+        # A header from the round before must not pass for one that never came.
+        for _, start, _ in incoming.messages():
+            self._receive[start : start + HEADER_BYTES] = 0
+        return self._send[:to_send], self._receive[:to_receive]
 
 
-def _padded(nbytes: int) -> int:
-    return nbytes + -nbytes % GRAIN
-
-
-def _buffer_for(rounds: list[dict[int, Message]], device: torch.device) -> torch.Tensor:
-    most = max((message.nbytes for step in rounds for message in step.values()), default=0)
-    return torch.empty(most, dtype=torch.uint8, device=device)
+def _by_window(pieces: Pieces) -> dict[int, Pieces]:
+    pieces = pieces[numpy.argsort(pieces["window"], kind="stable")]
+    windows, heads = numpy.unique(pieces["window"], return_index=True)
+    return dict(zip(windows.tolist(), numpy.split(pieces, heads[1:]), strict=False))

@@ -1,7 +1,10 @@
 """What the caller asked for, whichever world carries it out."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
@@ -9,10 +12,13 @@ from shardload._engine.allocation import CacheUse
 from shardload._engine.cache import TensorCache
 from shardload._engine.progress import ProgressOption
 from shardload._formats.manifest_builder import ParseOptions
-from shardload._formats.reader import read_manifest
+from shardload._formats.reader import read_manifest, read_manifest_from
 from shardload._planning.selection import Selected, Selection, select
 from shardload._storage.location import Location
-from shardload._types.manifest import Manifest
+from shardload._storage.source import Source
+from shardload._types.manifest import Manifest, Mispredicted
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,11 +30,37 @@ class Job:
     cache: TensorCache | None = None
     progress: ProgressOption = False
     began: float = field(default_factory=time.perf_counter)
+    source: Source | None = None  # if None, each step connects for itself
+
+    def connect(self) -> Source:
+        return Source(self.location, self.config)
+
+    @contextmanager
+    def connected(self) -> Iterator["Job"]:
+        """The same job, with one client and one set of connections for all its steps."""
+        with self.connect() as source:
+            yield replace(self, source=source)
+
+    def tries(self) -> Iterator["Job"]:
+        """First with predicted records, which saves requests; after `Mispredicted`, without."""
+        for predict in (True, False):
+            yield replace(self, reading=replace(self.reading, predict=predict))
+
+    def run(self, load: Callable[["Job"], T]) -> T:
+        """Call `load` with this job connected. It must be able to start again from the manifest."""
+        hopeful, careful = self.tries()
+        with suppress(Mispredicted), hopeful.connected() as job:
+            return load(job)
+        with careful.connected() as job:
+            return load(job)
 
     def read_manifest(self, skew: int = 0) -> Manifest:
         with gc_paused():
+            if self.source is not None:
+                return read_manifest_from(self.source, self.reading, skew)
             return read_manifest(self.location, self.reading, self.config, skew)
 
+    @gc_paused()
     def select(self, manifest: Manifest) -> Selected:
         return select(manifest, self.selection, self.config)
 

@@ -1,65 +1,82 @@
-"""What one rank sends another in a round. Both sides work out the same layout."""
+"""The messages between one rank and all others in a window. Both ends find the same layout."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
+import numpy
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
-from shardload._engine.destinations import Destinations, as_bits, boxes_of, typed
-from shardload._types.geometry import Box
-from shardload._types.work import GRAIN, Chunk, ReadItem
+from shardload._planning.pieces import Pieces, packed_offsets
+from shardload._planning.ranges import Ints, padded, starts_of
 
-Contents = list[tuple[Chunk, list[ReadItem]]]
+Bytes = NDArray[numpy.uint8]
 
-
-class _Item(NamedTuple):
-    at: int
-    nbytes: int
-    chunk: Chunk
-    want: ReadItem
-    start: int
-    stop: int
-    boxes: list[Box] | None  # None if the bytes go as they are
+# Each message starts with its length and its CRC-32, as two int64s.
+HEADER_BYTES = 16
+# Below this share of a round, a slice costs more to handle than to copy.
+_SLICES_PER_ROUND = 128
 
 
-class Message:
-    def __init__(self, contents: Contents) -> None:
-        self._items: list[_Item] = []
-        self.nbytes = 0
-        for chunk, wants in contents:
-            for want in wants:
-                start, stop = max(chunk.start, want.start), min(chunk.stop, want.stop)
-                size, nbytes, boxes = want.dtype.itemsize, stop - start, None
-                if want.region and not want.region.is_contiguous:
-                    found = list(want.region.boxes_within(start // size, stop // size))
-                    # A column shard needs only a slice of each row.
-                    if (packed := sum(math.prod(box.shape) for box in found) * size) < nbytes:
-                        nbytes, boxes = packed, found
-                self._items.append(_Item(self.nbytes, nbytes, chunk, want, start, stop, boxes))
-                self.nbytes += nbytes + -nbytes % GRAIN
+class Round(NamedTuple):
+    """One all-to-all, in one direction."""
 
-    def pack(self, held: Mapping[int, torch.Tensor], message: torch.Tensor) -> None:
-        for item in self._items:
-            data = held[item.chunk.id][item.start - item.chunk.start : item.stop - item.chunk.start]
-            if item.boxes is None:
-                message[item.at : item.at + item.nbytes].copy_(data)
-                continue
-            parts = boxes_of(item.want, typed(data, item.want.dtype), item.start)
-            for (_, room), (_, part) in zip(_rooms(item, message), parts, strict=True):
-                as_bits(room).copy_(as_bits(part))
+    sizes: Ints  # of each peer's message, with its header; 0 if there is none
+    pieces: Pieces
+    # For each of the pieces: the slice of its item's travelling bytes, and its place in the buffer.
+    low: Ints
+    high: Ints
+    at: Ints
 
-    def unpack(self, message: torch.Tensor, destinations: Destinations) -> None:
-        for item in self._items:
-            if item.boxes is None:
-                destinations.place(item.want, message[item.at : item.at + item.nbytes], item.start)
-            for box, values in _rooms(item, message):
-                destinations.place_box(item.want, box, values)
+    def messages(self) -> Iterator[tuple[int, int, int]]:
+        """Each peer that has one, with its start and its stop in the buffer."""
+        peers, starts = numpy.flatnonzero(self.sizes), starts_of(self.sizes)
+        stops = starts + self.sizes
+        return zip(peers.tolist(), starts[peers].tolist(), stops[peers].tolist(), strict=True)
 
 
-def _rooms(item: _Item, message: torch.Tensor) -> Iterator[tuple[Box, torch.Tensor]]:
-    at, dtype = item.at, item.want.dtype
-    for box in item.boxes or ():
-        nbytes = math.prod(box.shape) * dtype.itemsize
-        yield box, message[at : at + nbytes].view(dtype).view(box.shape)
-        at += nbytes
+class Traffic:
+    """All that goes to the peers in a window, or all that comes from them."""
+
+    def __init__(self, pieces: Pieces, rank: int, world_size: int) -> None:
+        pieces = pieces[pieces["peer"] != rank]
+        self._pieces = pieces = pieces[numpy.argsort(pieces["peer"], kind="stable")]
+        self._first = packed_offsets(pieces, "start")
+        self._nbytes = packed_offsets(pieces, "stop") - self._first
+        self._lengths = numpy.zeros(world_size, numpy.int64)
+        numpy.add.at(self._lengths, pieces["peer"], room := padded(self._nbytes))
+        self._offsets = starts_of(room) - starts_of(self._lengths)[pieces["peer"]]
+        self._phases = numpy.arange(world_size) + rank
+        self.nbytes = int(self._lengths.sum())
+
+    def round(self, index: int, count: int, round_bytes: int) -> Round:
+        """Traffic that is too much for one round is sliced. Pairs with few slices take turns."""
+        lengths, peer = self._lengths, self._pieces["peer"]
+        step = padded(numpy.maximum(-(-lengths // count), round_bytes // _SLICES_PER_ROUND))
+        start = numpy.minimum(lengths, (index + self._phases) % count * step)
+        stop = numpy.minimum(lengths, start + step)
+        sizes = numpy.where(stop > start, stop - start + HEADER_BYTES, 0)
+        low = numpy.maximum(0, start[peer] - self._offsets)
+        high = numpy.minimum(self._nbytes, stop[peer] - self._offsets)
+        at = (starts_of(sizes) + HEADER_BYTES - start)[peer] + self._offsets + low
+        kept = high > low
+        low, high = (self._first + low)[kept], (self._first + high)[kept]
+        return Round(sizes, self._pieces[kept], low, high, at[kept])
+
+
+def pack(outgoing: Round, origins: Ints, stripe: Bytes, buffer: Bytes) -> None:
+    """`origins` says where each piece's origin would lie in `stripe`."""
+    pieces = outgoing.pieces
+    columns = origins, pieces["run"], pieces["period"], outgoing.low, outgoing.high, outgoing.at
+    for origin, run, period, low, high, at in numpy.column_stack(columns).tolist():
+        if run == period:
+            buffer[at : at + high - low] = stripe[origin + low : origin + high]
+            continue
+        while low < high:  # the end of a row, whole rows, and the start of one
+            row, column = divmod(low, run)
+            width = min(run - column, high - low)
+            rows = (high - low) // run if width == run else 1
+            source = stripe[origin + row * period + column :]
+            room = buffer[at : at + rows * width].reshape(rows, width)
+            room[:] = as_strided(source[: (rows - 1) * period + width], room.shape, (period, 1))
+            low, at = low + room.size, at + room.size

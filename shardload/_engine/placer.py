@@ -1,72 +1,135 @@
 """Copies staged bytes into their targets, and frees each buffer once its copies have landed."""
 
+import queue
+import threading
+import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from shardload._engine import queues
 from shardload._engine.destinations import Destinations
-from shardload._engine.reader import Batch, Segment
 from shardload._engine.ring import Buffer, Ring
 from shardload._types.work import ReadItem
 
 
+class Segment(NamedTuple):
+    """Bytes of a record that wait in a staging buffer."""
+
+    at: int  # in the buffer
+    start: int  # in the record
+    nbytes: int
+    items: list[ReadItem]
+
+
+class _Batch(NamedTuple):
+    destinations: Destinations
+    buffer: Buffer
+    segments: list[Segment]
+    landed: Future[None]
+
+
 class Placer:
-    """For one thread: torch gives each thread its own stream and its own pool of helpers."""
+    """One thread does all the placing: torch gives each thread its own pool of helpers."""
 
-    def __init__(self, destinations: Destinations, staging_bytes: int) -> None:
-        self._destinations = destinations
-        self.devices = {target.device for target in destinations.targets}
-        self._queues = {device: queues.queue_for(device) for device in self.devices}
-        pinned_for = next((q.device for q in self._queues.values() if q.pins), None)
-        self.pins = pinned_for is not None
-        self.ring = Ring(staging_bytes, pinned_for)
-        self.writes_targets = any(queue.is_host for queue in self._queues.values())
-        self._in_flight: deque[tuple[Buffer, list[queues.Fence]]] = deque()
+    def __init__(self, devices: Iterable[torch.device], staging_bytes: int) -> None:
+        self._queues = {device: queues.queue_for(device) for device in devices}
+        self.pinned_for = next((q.device for q in self._queues.values() if q.pins), None)
+        self.has_host_targets = any(q.is_host for q in self._queues.values())
+        self.ring = Ring(staging_bytes, self.pinned_for)
+        self.seconds = 0.0
+        self._inbox: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
+        self._in_flight: deque[tuple[_Batch, list[queues.Fence]]] = deque()
+        self._thread = threading.Thread(target=self._serve, name="shardload-placer", daemon=True)
+        self._thread.start()
 
-    def place(self, batch: Batch) -> None:
+    def follow_caller(self) -> None:
+        for copies in self._queues.values():
+            copies.follow_caller()
+
+    def wait_for_caller(self) -> None:
+        """Let the calling thread's own copies land, so that their source can be used again."""
+        for device in self._queues:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+
+    def submit(
+        self, destinations: Destinations, buffer: Buffer, segments: list[Segment]
+    ) -> Future[None]:
+        landed: Future[None] = Future()
+        self._inbox.put(_Batch(destinations, buffer, segments, landed))
+        return landed
+
+    def close(self) -> None:
+        """Call once nothing more will be submitted."""
+        self._inbox.put(None)
+        self._thread.join()
+        for copies in self._queues.values():
+            copies.drain()
+
+    def _serve(self) -> None:
+        while self._step():
+            pass
+
+    def _step(self) -> bool:
+        # Readers may be waiting for the very buffers that are being copied.
+        if self._in_flight and self._land(wait=self._inbox.empty()):
+            return True
+        if (batch := self._inbox.get()) is None:
+            return False
+        self._place(batch)
+        return True
+
+    def _place(self, batch: _Batch) -> None:
+        began, fences = time.perf_counter(), []
         work: dict[torch.device, list[tuple[Segment, ReadItem]]] = defaultdict(list)
-        for segment in batch.segments:
-            for item in segment.items:
-                work[self._destinations.targets[item.target].device].append((segment, item))
-        fences = [
-            self._queues[device].submit(partial(self._copy, batch.buffer.tensor, device, copies))
-            for device, copies in work.items()
-        ]
-        self._in_flight.append((batch.buffer, [fence for fence in fences if fence]))
-        self.reclaim(wait=False)
+        try:
+            for segment in batch.segments:
+                for item in segment.items:
+                    work[batch.destinations.targets[item.target].device].append((segment, item))
+            for device, copies in work.items():
+                if fence := self._queues[device].submit(partial(self._copy, batch, device, copies)):
+                    fences.append(fence)
+        except Exception as error:
+            self._fail(batch, error)
+        else:
+            self._in_flight.append((batch, fences))
+        self.seconds += time.perf_counter() - began
 
+    @torch.inference_mode()
     def _copy(
-        self, data: torch.Tensor, device: torch.device, copies: list[tuple[Segment, ReadItem]]
+        self, batch: _Batch, device: torch.device, copies: list[tuple[Segment, ReadItem]]
     ) -> None:
-        segment, item = copies[-1]
-        is_plain = (
-            item.region is None and item.dtype == self._destinations.targets[item.target].dtype
-        )
+        data, destinations, (segment, item) = batch.buffer.tensor, batch.destinations, copies[-1]
+        is_plain = item.region is None and item.dtype == destinations.targets[item.target].dtype
         if not self._queues[device].is_host and not (len(copies) == 1 and is_plain):
             # One transfer for the whole batch. The device then scatters and casts, which is cheap.
-            used = data[: segment.at + segment.nbytes]
-            data = torch.empty_like(used, device=device).copy_(used, non_blocking=self.pins)
+            used, is_pinned = data[: segment.at + segment.nbytes], self.pinned_for is not None
+            data = torch.empty_like(used, device=device).copy_(used, non_blocking=is_pinned)
         for segment, item in copies:
-            self._destinations.place(
-                item, data[segment.at : segment.at + segment.nbytes], segment.start
-            )
+            destinations.place(item, data[segment.at : segment.at + segment.nbytes], segment.start)
 
-    def reclaim(self, *, wait: bool) -> bool:
-        """Free the buffers whose copies are done; with `wait`, at least one. False if none was."""
-        freed = False
-        while self._in_flight:
-            fences = self._in_flight[0][1]
-            if not (wait and not freed) and not all(fence.query() for fence in fences):
-                break
+    def _land(self, *, wait: bool) -> bool:
+        """Free the oldest buffer in flight. False if its copies are still running."""
+        batch, fences = self._in_flight[0]
+        try:
+            if not wait and not all(fence.query() for fence in fences):
+                return False
             for fence in fences:
                 fence.synchronize()
-            self.ring.give_back(self._in_flight.popleft()[0])
-            freed = True
-        return freed
+        except Exception as error:
+            self._fail(batch, error)
+        else:
+            self.ring.give_back(batch.buffer)
+            batch.landed.set_result(None)
+        self._in_flight.popleft()
+        return True
 
-    def drain(self) -> None:
-        for queue in self._queues.values():
-            queue.drain()
-        self._in_flight.clear()
+    def _fail(self, batch: _Batch, error: Exception) -> None:
+        """The read then fails too. It must not wait for a buffer first."""
+        self.ring.give_back(batch.buffer)
+        batch.landed.set_exception(error)

@@ -11,11 +11,13 @@ ProgressOption = bool | Callable[[int, int], object] | None
 
 
 class Progress:
-    def __init__(self, option: ProgressOption, total: int) -> None:
-        self._total, self._done = total, 0
+    """Set `total` once it is known."""
+
+    def __init__(self, option: ProgressOption) -> None:
+        self.total = self.done = 0
         self._callback = option if callable(option) else None
         on_screen = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-        self._bar = _bar(total) if option is True or (option is None and on_screen) else None
+        self._bar = _bar() if option is True or (option is None and on_screen) else None
 
     def __enter__(self) -> "Progress":
         if self._bar is not None:
@@ -25,25 +27,25 @@ class Progress:
     def __exit__(self, error: object, *_: object) -> None:
         try:
             if error is None:
-                self._show(self._total)
+                self._show(self.total)
         finally:
             if self._bar is not None:
                 self._bar.stop()
 
     def update(self, done: int) -> None:
         """Headers and repeated reads count in `done`, so it may pass the total."""
-        if self._done < done < self._total:
+        if self.done < done < self.total:
             self._show(done)
 
     def _show(self, done: int) -> None:
-        self._done = done
+        self.done = done
         if self._callback:
-            self._callback(done, self._total)
+            self._callback(done, self.total)
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=done)
+            self._bar.update(self._bar.task_ids[0], completed=done, total=self.total)
 
 
-def _bar(total: int) -> "rich.progress.Progress":
+def _bar() -> "rich.progress.Progress":
     from rich import console, progress
 
     bar = progress.Progress(
@@ -56,5 +58,5 @@ def _bar(total: int) -> "rich.progress.Progress":
         transient=True,
         redirect_stdout=False,
     )
-    bar.add_task("", total=total)
+    bar.add_task("", total=None)
     return bar

@@ -21,6 +21,9 @@ class CopyQueue:
         # Whether the readers can write a tensor's memory themselves.
         self.is_host = device.type == "cpu"
 
+    def follow_caller(self) -> None:
+        """Call on the thread that allocated new targets, before any copy to them."""
+
     def submit(self, copies: Callable[[], None]) -> Fence | None:
         """The source of `copies` must stay untouched until the fence, if any, has passed."""
         copies()
@@ -36,13 +39,16 @@ class CudaQueue(CopyQueue):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
+
+    def follow_caller(self) -> None:
         # The allocator may have given the targets memory that the current stream still uses.
-        self._stream.wait_stream(torch.cuda.current_stream(device))
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
 
     def submit(self, copies: Callable[[], None]) -> Fence:
-        with torch.cuda.stream(self._stream):
+        # Leaving the stream restores the current device's, which would open a context on GPU 0.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             copies()
-        return self._stream.record_event()
+            return self._stream.record_event()
 
     def drain(self) -> None:
         self._stream.synchronize()

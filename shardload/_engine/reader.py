@@ -2,19 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy
 from zlib_ng import zlib_ng
 
 from shardload._base.config import KIB, MIB
+from shardload._base.text import quoted
 from shardload._engine.destinations import Destinations
 from shardload._engine.inflater import Inflater
-from shardload._engine.ring import Buffer, Ring
+from shardload._engine.placer import Placer, Segment
+from shardload._engine.ring import Buffer
 from shardload._storage.source import RangeReader, Source
-from shardload._types.manifest import Record
-from shardload._types.work import Chunk, Part, Read, ReadItem, ReadTrace, Receipt
+from shardload._types.manifest import CRC_TRAILER_BYTES, File, Mispredicted, Record
+from shardload._types.work import Chunk, Read, ReadItem, ReadTrace, Receipt, file_span
 
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
 # In smaller blocks the interpreter's cost shows.
@@ -23,51 +26,43 @@ _BLOCK_BYTES = 2 * MIB
 _SMALL_BYTES = 64 * KIB
 
 
-class Segment(NamedTuple):
-    """Bytes of a record that wait in a staging buffer."""
+class Origin(NamedTuple):
+    """What all reads of a load have in common."""
 
-    at: int  # in the buffer
-    start: int  # in the record
-    nbytes: int
-    items: list[ReadItem]
-
-
-class Batch(NamedTuple):
-    buffer: Buffer
-    segments: list[Segment]
-
-
-class Surroundings(NamedTuple):
     source: Source
-    part: Part
-    destinations: Destinations
-    ring: Ring
-    hand_over: Callable[[Batch], None]
+    files: Sequence[File]
+    records: Sequence[Record]
     checksum: bool
-    writes_targets: bool  # False if every byte must go through the ring
+
+
+class Held(NamedTuple):
+    """Where the chunks of a read wait for an exchange."""
+
+    buffer: Buffer
+    offsets: dict[Chunk, int]
 
 
 class Reader:
-    """`held` gives the memory for chunks that are kept for an exchange."""
-
-    def __init__(self, around: Surroundings, read: Read, held: Mapping[int, memoryview]) -> None:
-        self._around, self._read, self._held = around, read, held
-        self._records, self._ring, self._destinations = (
-            around.part.records,
-            around.ring,
-            around.destinations,
-        )
+    def __init__(
+        self, origin: Origin, placer: Placer, read: Read, into: Destinations | Held
+    ) -> None:
+        self._origin, self._placer, self._read, self._into = origin, placer, read, into
+        self._records, self._ring = origin.records, placer.ring
+        self._landings: list[Future[None]] = []
         self._check_s = 0.0
         self.receipts: list[Receipt] = []
 
     def run(self) -> ReadTrace:
+        """Returns once every byte has landed."""
         read, began, clock = self._read, time.time(), time.perf_counter()
-        file = self._around.part.files[read.file]
-        with RangeReader(self._around.source, file, read.start, read.stop) as self._stream:
+        file = self._origin.files[read.file]
+        with RangeReader(self._origin.source, file, read.start, read.stop) as self._stream:
             done = 0
             while done < len(read.chunks):
                 done += self._take_small(done) or self._take_large(read.chunks[done])
             self._skip_to(read.stop)
+        for landing in self._landings:
+            landing.result()
         seconds, thread = time.perf_counter() - clock, threading.get_ident()
         nbytes = read.stop - read.start
         return ReadTrace(began, seconds, nbytes, thread, self._stream.seconds, self._check_s)
@@ -84,16 +79,17 @@ class Reader:
             chunk = chunks[index]
             record = records[chunk.record]
             is_small = chunk.stop - chunk.start <= _SMALL_BYTES and record.deflated_bytes is None
-            if not is_small or record.offset + chunk.stop > room:
+            if not is_small or (last := file_span(record, chunk.start, chunk.stop)[1]) > room:
                 break
-            count, end = count + 1, record.offset + chunk.stop
+            count, end = count + 1, last
         if count < 2:
             return 0
         buffer = self._ring.take()
         memory, segments = buffer.memory, []
         self._stream.fill(memory[: end - base])
         clock = time.perf_counter()
-        for number, index, start, stop, _, _ in chunks[first : first + count]:
+        for chunk in chunks[first : first + count]:
+            index, start, stop = chunk
             record, flaw = records[index], ""
             if start == 0 and record.mark:
                 at = record.mark_offset - base
@@ -101,18 +97,20 @@ class Reader:
             at = record.offset + start - base
             data = memory[at : at + stop - start]
             crc = self._check(record, data, 0)
-            items = self._destinations.items_in(index, start, stop)
-            if (home := self._home(number, items, start, stop)) is not None:
+            if record.is_predicted and stop == record.nbytes:
+                crc ^= _saved_crc(memory[at + len(data) : at + len(data) + CRC_TRAILER_BYTES])
+            items = self._items_in(index, start, stop)
+            if (home := self._home(chunk, items)) is not None:
                 home[:] = data
             elif items:
                 segments.append(Segment(at, start, len(data), items))
-            self.receipts.append(Receipt(number, index, start, start + len(data), crc, flaw))
+            self.receipts.append(Receipt(index, start, start + len(data), crc, flaw))
         self._check_s += time.perf_counter() - clock
         self._pass_on(buffer, segments)
         return count
 
     def _take_large(self, chunk: Chunk) -> int:
-        number, index, start, stop, _, _ = chunk
+        index, start, stop = chunk
         record, flaw = self._records[index], ""
         if start == 0 and record.mark:
             self._skip_to(record.mark_offset)
@@ -122,7 +120,7 @@ class Reader:
         self._skip_to(record.offset + start)
         inflater = None if record.deflated_bytes is None else Inflater(self._stream, record)
         fill = inflater.fill if inflater else self._stream.fill
-        home = self._home(number, self._destinations.items_in(index, start, stop), start, stop)
+        home = self._home(chunk, self._items_in(index, start, stop))
         at, crc = start, 0
         while at < stop:
             if home is None:
@@ -135,32 +133,39 @@ class Reader:
             crc = self._check(record, block, crc)
             self._check_s += time.perf_counter() - clock
             if home is None:
-                items = self._destinations.items_in(index, at, at + len(block))
+                items = self._items_in(index, at, at + len(block))
                 self._pass_on(buffer, [Segment(0, at, len(block), items)] if items else [])
             at += len(block)
         if inflater:
             flaw = inflater.finish() or flaw
-        self.receipts.append(Receipt(number, index, start, at, crc, flaw))
+        if record.is_predicted and stop == record.nbytes:
+            self._stream.fill(trailer := memoryview(bytearray(CRC_TRAILER_BYTES)))
+            crc ^= _saved_crc(trailer)
+        self.receipts.append(Receipt(index, start, at, crc, flaw))
         return 1
 
-    def _home(self, chunk: int, items: list[ReadItem], start: int, stop: int) -> memoryview | None:
+    def _items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:
+        return [] if isinstance(self._into, Held) else self._into.items_in(record, start, stop)
+
+    def _home(self, chunk: Chunk, items: list[ReadItem]) -> memoryview | None:
         """Where a chunk's bytes can go as they are."""
-        if self._held:
-            return self._held[chunk]
-        if len(items) == 1 and self._around.writes_targets:
-            return self._destinations.host_memory(items[0], start, stop)
+        if isinstance(self._into, Held):
+            at = self._into.offsets[chunk]
+            return self._into.buffer.memory[at : at + chunk.stop - chunk.start]
+        if len(items) == 1 and self._placer.has_host_targets:
+            return self._into.host_memory(items[0], chunk.start, chunk.stop)
         return None
 
     def _check(self, record: Record, data: memoryview, crc: int) -> int:
-        if self._around.checksum and record.crc is not None:
+        if self._origin.checksum and record.crc is not None:
             crc = zlib_ng.crc32(data, crc)  # of the stored bytes, so before the swap
         if record.swap_width > 1:
             byteswap(data, record.swap_width)
         return crc
 
     def _pass_on(self, buffer: Buffer, segments: list[Segment]) -> None:
-        if segments:
-            self._around.hand_over(Batch(buffer, segments))
+        if segments and isinstance(self._into, Destinations):
+            self._landings.append(self._placer.submit(self._into, buffer, segments))
         else:
             self._ring.give_back(buffer)
 
@@ -174,4 +179,10 @@ def byteswap(data: memoryview, width: int) -> None:
 def _compare_mark(record: Record, found: memoryview) -> str:
     if found == record.mark:
         return ""
+    if record.is_predicted:
+        raise Mispredicted(f"record {quoted(record.name)} is not laid out as its neighbours are")
     return f"has a header that contradicts its description (CRC-32 {zlib_ng.crc32(found):08x})"
+
+
+def _saved_crc(trailer: memoryview) -> int:
+    return int.from_bytes(trailer[-4:], "little")

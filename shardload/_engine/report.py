@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from shardload._base.text import format_size
-from shardload._types.work import Outcome, ReadTrace
+from shardload._types.work import ReadTrace
 
 _FORMAT_VERSION = 1
 
@@ -58,7 +58,12 @@ class Report:
         }
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write every read as a Chrome trace, which Perfetto and chrome://tracing open."""
+        """Write the reads as a Chrome trace, which Perfetto and chrome://tracing open.
+
+        Args:
+            path: The file to write. Of a load by many ranks it holds at most 65,536 reads, the
+                slowest of each rank.
+        """
         zero = min((read.began for reads in self._traces for read in reads), default=0.0)
         events: list[dict[str, Any]] = []
         for rank, reads in zip(self.ranks, self._traces, strict=True):
@@ -124,34 +129,23 @@ def overall(statuses: Collection[str]) -> str:
     return "partial" if len(statuses) > 1 else next(iter(statuses), "unavailable")
 
 
+def total_of(passes: Sequence[RankReport]) -> RankReport:
+    """One rank's work over several loads. It has the rank, node and device of the last."""
+    counts = (f.name for f in fields(RankReport) if f.name not in ("rank", "node", "device"))
+    sums: dict[str, Any] = {name: sum(getattr(done, name) for done in passes) for name in counts}
+    return replace(passes[-1], **sums)
+
+
 def make_report(
     uri: str,
     checksum: str,
-    nodes: Sequence[str],
-    outcomes: Sequence[Sequence[Outcome]],
+    ranks: Sequence[RankReport],
+    traces: Sequence[list[ReadTrace]],
     *,
     other_retries: int,
     seconds: float,
     unchecked: tuple[str, ...],
 ) -> Report:
-    """`outcomes` holds each rank's passes."""
-    traces = tuple([read for outcome in passes for read in outcome.traces] for passes in outcomes)
-    ranks = tuple(
-        RankReport(
-            rank=rank,
-            node=nodes[rank],
-            device=passes[-1].device,
-            bytes_read=sum(o.bytes_read for o in passes),
-            requests=sum(o.requests for o in passes),
-            retries=sum(o.retries for o in passes),
-            seconds=sum(o.seconds for o in passes),
-            read_s=sum(read.read_s for read in traces[rank]),
-            check_s=sum(read.check_s for read in traces[rank]),
-            place_s=sum(o.place_s for o in passes),
-            exchange_s=sum(o.exchange_s for o in passes),
-        )
-        for rank, passes in enumerate(outcomes)
-    )
     return Report(
         uri,
         checksum,
@@ -159,14 +153,21 @@ def make_report(
         sum(rank.requests for rank in ranks),
         sum(rank.retries for rank in ranks) + other_retries,
         seconds,
-        ranks,
-        traces,
+        tuple(ranks),
+        tuple(traces),
         unchecked,
     )
 
 
-def as_outcome(report: Report) -> Outcome:
-    """A load by one rank, as one more pass of a larger load."""
-    [rank], [traces] = report.ranks, report._traces
-    counts = rank.bytes_read, rank.requests, rank.retries
-    return Outcome([], traces, rank.device, *counts, rank.seconds, rank.place_s)
+def joined(first: Report, last: Report) -> Report:
+    """One report, under the name of `last`, for two loads that the same call made in turn."""
+    report = make_report(
+        last.uri,
+        overall({first.checksum, last.checksum}),
+        [total_of(passes) for passes in zip(first.ranks, last.ranks, strict=True)],
+        [[*a, *b] for a, b in zip(first._traces, last._traces, strict=True)],
+        other_retries=0,
+        seconds=first.seconds + last.seconds,
+        unchecked=tuple(dict.fromkeys((*last.unchecked, *first.unchecked))),
+    )
+    return replace(report, retries=first.retries + last.retries)

@@ -18,8 +18,12 @@ class Buffer(NamedTuple):
     memory: memoryview
 
     @classmethod
-    def of_size(cls, nbytes: int, *, pinned: bool) -> "Buffer":
-        tensor = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    def of_size(cls, nbytes: int, pinned_for: torch.device | None = None) -> "Buffer":
+        if pinned_for is None:
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device=CPU)
+        else:
+            with torch.cuda.device(pinned_for):  # or this thread would open a context on GPU 0
+                tensor = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=True)
         return cls(tensor, bytes_of(tensor))
 
 
@@ -40,10 +44,7 @@ class Ring:
             if self._free:
                 return self._free.pop()  # the one used last is still in cache
             self._unmade -= 1
-        if self._pinned_for is None:
-            return Buffer.of_size(self.buffer_bytes, pinned=False)
-        with torch.cuda.device(self._pinned_for):  # or this thread would open a context on GPU 0
-            return Buffer.of_size(self.buffer_bytes, pinned=True)
+        return Buffer.of_size(self.buffer_bytes, self._pinned_for)
 
     def give_back(self, buffer: Buffer) -> None:
         with self._changed:
@@ -53,4 +54,5 @@ class Ring:
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            self._free.clear()
             self._changed.notify_all()

@@ -13,7 +13,7 @@ from shardload._distributed.devices import CPU
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
 from shardload._engine.job import Job
-from shardload._engine.report import Report, overall
+from shardload._engine.report import Report
 from shardload._formats.naming import name_tensors
 from shardload._model.layout import Layout
 from shardload._planning.blocks import Blocks
@@ -97,25 +97,6 @@ class Filling:
 
 def any_rank(channel: Channel, says: bool) -> bool:
     return channel.vote(busy=says).busy > 0
-
-
-def joined(first: Report, last: Report) -> Report:
-    """One report, under the name of `last`, for two loads that the same call made in turn."""
-    counts = ("bytes_read", "requests", "retries")
-    times = ("seconds", "read_s", "check_s", "place_s", "exchange_s")
-
-    def sums(a: object, b: object, fields: Iterable[str]) -> dict[str, Any]:
-        return {name: getattr(a, name) + getattr(b, name) for name in fields}
-
-    ranks = zip(first.ranks, last.ranks, strict=True)
-    return replace(
-        last,
-        checksum=overall({first.checksum, last.checksum}),
-        ranks=tuple(replace(b, **sums(a, b, (*counts, *times))) for a, b in ranks),
-        _traces=tuple([*a, *b] for a, b in zip(first._traces, last._traces, strict=True)),
-        unchecked=tuple(dict.fromkeys((*last.unchecked, *first.unchecked))),
-        **sums(first, last, counts),
-    )
 
 
 def _mostly_unused_records(manifest: Manifest, used: set[Dense]) -> frozenset[int]:

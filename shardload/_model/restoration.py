@@ -12,10 +12,10 @@ from shardload._base.text import listed, quoted
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._engine.job import Job
-from shardload._engine.report import Report
+from shardload._engine.report import Report, joined
 from shardload._model import conversions, locating, optimizer_state
 from shardload._model.custom_code import custom_code, overrides_load_state_dict
-from shardload._model.filling import Filling, any_rank, joined
+from shardload._model.filling import Filling, any_rank
 from shardload._model.layout import Layouts
 from shardload._model.names import ModelNames, canonical
 from shardload._model.optimizer_matching import Matcher

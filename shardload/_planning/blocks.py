@@ -32,10 +32,11 @@ class Blocks:
         views: dict[int, list[View]] = defaultdict(list)
         for info in tensors if divisible else ():
             for part in info.parts:
-                if type(part) is View and part.record in divisible:
-                    views[part.record].append(part)
+                for view in (part,) if isinstance(part, View) else (p.view for p in part.pieces):
+                    if view.record in divisible:
+                        views[view.record].append(view)
         self._tiles = {
-            record: merge_spans((_span(view) for view in found if 0 not in view.shape), -1)
+            record: merge_spans((span_of(view) for view in found if 0 not in view.shape), -1)
             for record, found in views.items()
             if (len(found) > 1 or record in selected.skipped)
             and len({view.dtype.itemsize for view in found}) == 1
@@ -106,5 +107,7 @@ def box_slot(share: Share, dense: Dense, box: Box, dtype: torch.dtype) -> Slot:
     return Slot(target, dtype, Region(0, box.shape, contiguous_stride(box.shape)))
 
 
-def _span(view: View) -> tuple[int, int]:
+def span_of(view: View) -> tuple[int, int]:
+    if 0 in view.shape:
+        return 0, 0
     return view.offset * view.dtype.itemsize, view.region.reach * view.dtype.itemsize

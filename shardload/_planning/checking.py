@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from shardload._planning.selection import Selected, records_under
 from shardload._types.manifest import Record
-from shardload._types.work import GRAIN, NOWHERE, Demand, ReadItem
+from shardload._types.work import GRAIN, NOWHERE, Demand, ReadItem, Share
 
 
 def demands_to_verify(
@@ -24,3 +25,9 @@ def demands_to_verify(
             demands[rank].items.append(ReadItem(index, at, stop, NOWHERE, torch.uint8))
             done, at = done + stop - at, stop
     return demands
+
+
+def share_to_verify(selected: Selected, world_size: int, rank: int) -> Share:
+    """Pass a `selected` that skips nothing, since every record is to be read whole."""
+    wanted = records_under(selected.tensors.values())
+    return Share(demand=demands_to_verify(selected.manifest.records, wanted, world_size)[rank])

@@ -1,14 +1,23 @@
 """A dry run: what each rank would read and hold."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy
+
 from shardload._base.config import Config
+from shardload._base.pausing import gc_paused
 from shardload._base.text import format_size
-from shardload._planning.schedule import Schedule
+from shardload._planning import tuning
+from shardload._planning.census import Census, RecordTable
+from shardload._planning.division import Division
+from shardload._planning.footprints import Footprints
+from shardload._planning.ranges import Ranges, merged
+from shardload._planning.requests import RequestPlanner, Requests
 from shardload._planning.selection import Selected
-from shardload._planning.splits import Split, shares_of
-from shardload._types.work import NodeInfo, Share
+from shardload._planning.splits import Deal, Split
+from shardload._types.work import NodeInfo
 
 # A dry run has no cluster to ask, so each rank is taken to have a node's share of cores.
 _CORES_PER_RANK = 8
@@ -16,7 +25,15 @@ _CORES_PER_RANK = 8
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """By rank: the tensor bytes read, the requests made, the bytes held and the tensors' names."""
+    """What `plan` returns. Each list is by rank.
+
+    Attributes:
+        split: How the tensors are divided.
+        bytes_per_rank: The tensor bytes that a rank reads from the store, for itself or for others.
+        requests_per_rank: The requests that this takes.
+        memory_per_rank: The bytes that a rank holds in the end.
+        names_per_rank: The tensors that it holds, whole or in part.
+    """
 
     split: str
     bytes_per_rank: list[int]
@@ -33,36 +50,51 @@ class Plan:
         return f"Plan({self.world_size} ranks, split={self.split!r}, at most {most} each)"
 
 
+@gc_paused()
 def make_plan(selected: Selected, split: Split, world_size: int, config: Config) -> Plan:
-    # Replicas all do the same, so one stands for the rest.
-    copies = world_size if split == "replicate" else 1
-    shares = shares_of(selected, split, world_size // copies)
-    nodes = [NodeInfo(str(rank), _CORES_PER_RANK) for rank in range(len(shares))]
-    demands = [share.demand for share in shares]
-    schedule = Schedule(
-        selected.manifest, demands, selected.skipped, nodes, config, exchanges=False
-    )
-    nbytes = [0] * len(shares)
-    for chunk in schedule.chunks:
-        nbytes[chunk.rank] += chunk.stop - chunk.start
-    return Plan(
-        split,
-        nbytes * copies,
-        [len(part.reads) for part in schedule.parts(schedule.chunks)] * copies,
-        [_memory(share) for share in shares] * copies,
-        [[info.name for info in share.tensors] for share in shares] * copies,
-    )
+    deal = Deal(selected, split, world_size)
+    footprints, ranks = Footprints(deal), range(world_size)
+    nodes = [NodeInfo(str(rank), _CORES_PER_RANK) for rank in ranks]
+    nbytes, counts = [], []
+    for requests in requests_by_rank(selected, list(map(footprints.wanted, ranks)), nodes, config):
+        nbytes.append(sum(chunk.stop - chunk.start for chunk in requests.chunks))
+        counts.append(len(requests.all))
+    memory = list(map(footprints.memory, ranks))
+    return Plan(split, nbytes, counts, memory, list(map(deal.names, ranks)))
+
+
+def requests_by_rank(
+    selected: Selected, wanted: Sequence[Ranges], nodes: Sequence[NodeInfo], config: Config
+) -> Iterator[Requests]:
+    """The steps of a session, with sums in this process in place of the channel's."""
+    manifest, size, table = selected.manifest, len(nodes), RecordTable(selected.manifest)
+    total = Census.of_rank(table, wanted[0], selected.skipped, size, config)
+    for ranges in wanted[1:]:
+        sums, maxima = Census.of_rank(table, ranges, selected.skipped, size, config)
+        total = Census(total.sums + sums, numpy.maximum(total.maxima, maxima))
+    division = Division(table, total, size, config.staging_bytes)
+    partial = list(division.partial)
+    asked = numpy.concatenate([own[numpy.isin(own[:, 0], partial)] for own in wanted])
+    stripe_of, striped = division.stripes.to_read(merged(asked[division.is_striped(asked)]))
+    readers = stripe_of % size
+    for rank, concurrency in enumerate(tuning.concurrencies(manifest, nodes, config)):
+        planner, own = RequestPlanner(manifest, config, concurrency), readers == rank
+        direct = division.direct(wanted[rank])
+        yield planner.plan(direct, division.stripes, stripe_of[own], striped[own])
 
 
 def smallest_world(selected: Selected, split: Split, memory: int, most: int) -> int | None:
     """The fewest ranks, up to `most`, of which none holds more than `memory` bytes."""
 
+    def most_held(world_size: int) -> int:
+        return max(map(Footprints(Deal(selected, split, world_size)).memory, range(world_size)))
+
     def fits(world_size: int) -> bool:
-        return max(map(_memory, shares_of(selected, split, world_size))) <= memory
+        return most_held(world_size) <= memory
 
     if split == "replicate":
         return 1 if fits(1) else None
-    low = high = max(1, math.ceil(_memory(shares_of(selected, split, 1)[0]) / max(1, memory) / 2))
+    low = high = max(1, math.ceil(most_held(1) / max(1, memory) / 2))
     while high > most or not fits(high):
         if high >= most:
             return None
@@ -71,7 +103,3 @@ def smallest_world(selected: Selected, split: Split, memory: int, most: int) -> 
         middle = (low + high) // 2
         low, high = (low, middle) if fits(middle) else (middle + 1, high)
     return high
-
-
-def _memory(share: Share) -> int:
-    return sum(target.nbytes for target in share.demand.targets)

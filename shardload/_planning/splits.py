@@ -2,18 +2,20 @@
 
 import heapq
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Hashable
+from typing import Literal, get_args
+
+import torch
 
 from shardload._base.config import MIB
 from shardload._base.pausing import gc_paused
-from shardload._planning.blocks import Blocks, box_slot
+from shardload._planning.blocks import Block, Blocks, box_slot, span_of
+from shardload._planning.bundles import Bundle, bundles_of, in_file_order, members_of, runs_of
 from shardload._planning.selection import Selected
 from shardload._types.geometry import Box, chunk_range
 from shardload._types.manifest import TensorInfo
-from shardload._types.tree import Dense, View, pieces_of
-from shardload._types.work import Share, Slot
+from shardload._types.tree import Dense, View
+from shardload._types.work import Share
 
 Split = Literal["records", "ordered", "rows", "replicate"]
 
@@ -21,68 +23,63 @@ Split = Literal["records", "ordered", "rows", "replicate"]
 _LONGEST_RUN = 8 * MIB
 
 
-@dataclass(slots=True, eq=False)
-class _Bundle:
-    """Tensors that share memory, and so stay on one rank."""
-
-    place: tuple[int, int]  # file and offset
-    nbytes: int = 0
-    members: list[int] = field(default_factory=list)
-    merged_into: "_Bundle | None" = None
-
-
 def check_split(split: str) -> None:
-    if split not in _SPLITS:
-        raise ValueError(f"split must be one of {', '.join(map(repr, _SPLITS))}, not {split!r}")
+    if split not in (known := get_args(Split)):
+        raise ValueError(f"split must be one of {', '.join(map(repr, known))}, not {split!r}")
 
 
 @gc_paused()
-def shares_of(selected: Selected, split: Split, world_size: int) -> list[Share]:
-    return _SPLITS[split](selected, list(selected.tensors.values()), world_size)
+def share_of(selected: Selected, world_size: int, rank: int, split: Split = "records") -> Share:
+    return Deal(selected, split, world_size).share(rank)
 
 
-@gc_paused()
-def share_of(selected: Selected, split: Split, world_size: int, rank: int) -> Share:
-    """One of `shares_of`. Every rank holds rows of every tensor, so the others' are not made."""
-    if split == "rows":
-        return _rows(selected, list(selected.tensors.values()), world_size, only=rank)[0]
-    return shares_of(selected, split, world_size)[rank]
+class Deal:
+    """Who holds what. Its size grows with the tensors, and not with the ranks."""
 
+    def __init__(self, selected: Selected, split: Split, world_size: int) -> None:
+        self.world_size = world_size
+        whole = list(selected.tensors.values())
+        # Cut into rows: the dtype that each distinct tensor gets, and all its names.
+        self.cut: dict[Hashable, tuple[torch.dtype, list[TensorInfo]]] = {}
+        self._in_rows: list[TensorInfo] = []
+        if split == "rows":
+            inside = {part for info in whole if info.kind != "dense" for part in info.parts}
+            self._in_rows = [t for t in whole if t.kind == "dense" and t.parts[0] not in inside]
+            whole = [t for t in whole if t.kind != "dense" or t.parts[0] in inside]
+        is_dealt = world_size > 1 and split != "replicate"
+        # A record that would upset the balance is divided between its views.
+        largest = selected.manifest.nbytes / world_size / 8 if is_dealt else math.inf
+        self._blocks = Blocks(selected, whole, largest)
+        for info in self._in_rows:
+            [part] = info.parts
+            is_cast = selected.dtype and self._blocks.cast_parts(info)
+            dtype = selected.dtype if selected.dtype and is_cast else part.dtype
+            self.cut.setdefault(_identity(part), (dtype, []))[1].append(info)
+        self.is_same_for_all = not is_dealt  # but for their rows
+        self._hands = [whole] * world_size
+        if is_dealt:
+            bundles = bundles_of(selected.manifest.records, whole, self._block_of)
+            hands = (_in_runs if split == "ordered" else _balanced)(bundles, world_size)
+            self._hands = [members_of(hand, whole) for hand in hands]
 
-def _replicate(selected: Selected, tensors: list[TensorInfo], world_size: int) -> list[Share]:
-    return [Blocks(selected, tensors, math.inf).mirror(tensors, Share())] * world_size
+    def _block_of(self, part: Dense, view: View) -> Block:
+        """A tensor that is stored in pieces gets memory of its own, whatever shares its records."""
+        return self._blocks.of(view) if part is view else Block(view.record, *span_of(view))
 
+    def whole_tensors(self, rank: int) -> Share:
+        return self._blocks.mirror(self._hands[rank], Share())
 
-def _records(selected: Selected, tensors: list[TensorInfo], world_size: int) -> list[Share]:
-    return _whole_tensors(selected, tensors, world_size, _balanced)
+    def names(self, rank: int) -> list[str]:
+        return [info.name for info in (*self._hands[rank], *self._in_rows)]
 
-
-def _ordered(selected: Selected, tensors: list[TensorInfo], world_size: int) -> list[Share]:
-    return _whole_tensors(selected, tensors, world_size, _in_runs)
-
-
-def _rows(
-    selected: Selected, tensors: list[TensorInfo], world_size: int, only: int | None = None
-) -> list[Share]:
-    inside_others = {part for info in tensors if info.kind != "dense" for part in info.parts}
-    cut = [t for t in tensors if t.kind == "dense" and t.parts[0] not in inside_others]
-    whole = [t for t in tensors if t.kind != "dense" or t.parts[0] in inside_others]
-    dealt = _whole_tensors(selected, whole, world_size, _balanced)
-    shares = dict(enumerate(dealt)) if only is None else {only: dealt[only]}
-    blocks = Blocks(selected, (), math.inf)
-    ties: dict[Hashable, list[Slot]] = {}
-    for info in cut:
-        [part] = info.parts
-        dtype = selected.dtype if selected.dtype and blocks.cast_parts(info) else part.dtype
-        if (slots := ties.get(_identity(part))) is None:
-            slots = ties[_identity(part)] = [
-                box_slot(share, part, _rows_of(part, world_size, rank), dtype)
-                for rank, share in shares.items()
-            ]
-        for share, slot in zip(shares.values(), slots, strict=True):
-            share.tensors.append(info)
-            share.slots[part] = slot
-    return list(shares.values())
+    def share(self, rank: int) -> Share:
+        share = self.whole_tensors(rank)
+        share.tensors += self._in_rows
+        for dtype, infos in self.cut.values():
+            [part] = infos[0].parts
+            slot = box_slot(share, part, _rows_of(part, self.world_size, rank), dtype)
+            share.slots.update((info.parts[0], slot) for info in infos)
+        return share
 
 
 def _rows_of(dense: Dense, world_size: int, rank: int) -> Box:
@@ -99,61 +96,12 @@ def _identity(dense: Dense) -> Hashable:
     return dense
 
 
-def _whole_tensors(
-    selected: Selected,
-    tensors: list[TensorInfo],
-    world_size: int,
-    deal: Callable[[list[_Bundle], int], list[list[_Bundle]]],
-) -> list[Share]:
-    if world_size == 1:
-        return _replicate(selected, tensors, 1)
-    # A record that would upset the balance is divided between its views.
-    blocks = Blocks(selected, tensors, selected.manifest.nbytes / world_size / 8)
-    hands = deal(_bundles(selected, blocks, tensors), world_size)
-    return [
-        blocks.mirror((tensors[i] for i in sorted(i for b in hand for i in b.members)), Share())
-        for hand in hands
-    ]
-
-
-def _bundles(selected: Selected, blocks: Blocks, tensors: list[TensorInfo]) -> list[_Bundle]:
-    """In the order in which their first tensors were saved."""
-    records, bundles = selected.manifest.records, []
-    holders: dict[Hashable, _Bundle] = {}
-    for index, info in enumerate(tensors):
-        bundle = _Bundle((0, 0), 0, [index])
-        bundles.append(bundle)
-        for part in info.parts:
-            for piece in (part,) if isinstance(part, View) else (p.view for p in pieces_of(part)):
-                block = blocks.of(piece)
-                if (holder := holders.get(block)) is None:
-                    holders[block], record = bundle, records[block.record]
-                    bundle.place = record.file, record.offset + block.start
-                    bundle.nbytes += block.stop - block.start
-                    continue
-                while holder.merged_into is not None:
-                    holder = holder.merged_into
-                if holder is not bundle:
-                    early, late = sorted((holder, bundle), key=lambda b: b.members[0])
-                    early.members += late.members
-                    early.nbytes += late.nbytes
-                    late.merged_into = bundle = early
-                holders[block] = bundle
-    return [bundle for bundle in bundles if bundle.merged_into is None]
-
-
-def _balanced(bundles: list[_Bundle], world_size: int) -> list[list[_Bundle]]:
+def _balanced(bundles: list[Bundle], world_size: int) -> list[list[Bundle]]:
     """Largest first, each to the lightest rank. Small neighbours go together, in one request."""
     longest = min(_LONGEST_RUN, sum(bundle.nbytes for bundle in bundles) / world_size / 16)
-    runs: list[list[_Bundle]] = []
-    sizes: list[int] = []
-    for bundle in sorted(bundles, key=lambda b: b.place):
-        if not runs or sizes[-1] + bundle.nbytes > longest:
-            runs.append([])
-            sizes.append(0)
-        runs[-1].append(bundle)
-        sizes[-1] += bundle.nbytes
-    hands: list[list[_Bundle]] = [[] for _ in range(world_size)]
+    runs = runs_of(in_file_order(bundles), longest)
+    sizes = [sum(bundle.nbytes for bundle in run) for run in runs]
+    hands: list[list[Bundle]] = [[] for _ in range(world_size)]
     loads = [(0, rank) for rank in range(world_size)]
     for index in sorted(range(len(runs)), key=lambda i: -sizes[i]):
         load, rank = loads[0]
@@ -162,11 +110,11 @@ def _balanced(bundles: list[_Bundle], world_size: int) -> list[list[_Bundle]]:
     return hands
 
 
-def _in_runs(bundles: list[_Bundle], world_size: int) -> list[list[_Bundle]]:
+def _in_runs(bundles: list[Bundle], world_size: int) -> list[list[Bundle]]:
     """Consecutive runs, the heaviest as light as can be."""
 
-    def cut(capacity: int) -> list[list[_Bundle]]:
-        hands: list[list[_Bundle]] = [[]]
+    def cut(capacity: int) -> list[list[Bundle]]:
+        hands: list[list[Bundle]] = [[]]
         load = 0
         for index, bundle in enumerate(bundles):
             one_each = len(bundles) - index <= world_size - len(hands)
@@ -184,11 +132,3 @@ def _in_runs(bundles: list[_Bundle], world_size: int) -> list[list[_Bundle]]:
         low, high = (low, middle) if len(cut(middle)) <= world_size else (middle + 1, high)
     hands = cut(low)
     return hands + [[] for _ in range(world_size - len(hands))]
-
-
-_SPLITS: dict[str, Callable[[Selected, list[TensorInfo], int], list[Share]]] = {
-    "records": _records,
-    "ordered": _ordered,
-    "rows": _rows,
-    "replicate": _replicate,
-}

@@ -18,7 +18,6 @@ from shardload._ray import worker
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.manifest import TensorInfo
-from shardload._types.work import Share
 
 if TYPE_CHECKING:
     from shardload._ray.world import RayWorld
@@ -33,23 +32,31 @@ class DistributedCheckpoint:
         self,
         world: RayWorld,
         selected: Selected,
-        shares: list[Share],
+        holders: range,
         resolver: Resolver,
         report: Report,
     ) -> None:
         self.report = report
-        self._world, self._selected, self._shares = world, selected, shares
+        self._world, self._selected, self._holders = world, selected, holders
         self._resolver, self._name = resolver, selected.manifest.uri
         self._close = weakref.finalize(self, world.close)
         self._close.atexit = False  # Ray may have gone by then, and takes our actors with it
 
     def map(self, fn: Callable[[Shard], T]) -> list[T]:
-        """Call `fn(shard)` on every worker at once. Returns the results by rank."""
+        """Call a function on every worker at once. Returns the results by rank.
+
+        Args:
+            fn: Gets the worker's `Shard`. Ray pickles it, and what it returns.
+        """
         world = self._open_world()
         return world.results((r, world.call(r, worker.apply, fn)) for r in range(world.size))
 
     def fetch(self, name: str) -> torch.Tensor:
-        """One tensor, copied to this process's CPU."""
+        """One tensor, copied to this process's CPU.
+
+        Args:
+            name: Its dotted path, as `strip_prefix` and `add_prefix` left it.
+        """
         tensors = self._selected.tensors
         if name not in tensors:
             raise KeyError(
@@ -84,5 +91,5 @@ class DistributedCheckpoint:
         from shardload._ray.copies import copy_to_caller  # imports Ray
 
         world = self._open_world()
-        slots, targets = copy_to_caller(self._name, world, self._shares, tensors, trim=trim)
+        slots, targets = copy_to_caller(self._name, world, self._holders, list(tensors), trim=trim)
         return Builder(self._resolver, slots, targets, CPU).build(node)

@@ -1,7 +1,7 @@
 """Copies tensors from the workers to the caller, as raw bytes in bounded batches."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from shardload._ray.world import RayWorld
 from shardload._types.geometry import Region, contiguous_stride
 from shardload._types.manifest import TensorInfo
 from shardload._types.tree import Dense, View
-from shardload._types.work import Share, Slot, Target
+from shardload._types.work import Slot, Target
 
 _BATCH_BYTES = 64 * MIB
 _BATCHES_IN_FLIGHT = 4
@@ -29,25 +29,26 @@ class _Copy(NamedTuple):
 
 
 def copy_to_caller(
-    name: str, world: RayWorld, shares: list[Share], tensors: Iterable[TensorInfo], *, trim: bool
+    name: str, world: RayWorld, ranks: range, tensors: list[TensorInfo], *, trim: bool
 ) -> tuple[dict[Dense, Slot], list[torch.Tensor]]:
     """With `trim`, a tensor comes without the rest of the storage that it is a view of."""
-    parts = {part for info in tensors for part in info.parts}
-    holders: dict[Dense, list[tuple[int, Slot]]] = {}
-    for rank, share in enumerate(shares[:1] if shares[0] is shares[-1] else shares):
-        for part in share.slots.keys() & parts:
-            holders.setdefault(part, []).append((rank, share.slots[part]))
+    names = [info.name for info in tensors]
+    found = world.results((rank, world.call(rank, worker.holdings, names)) for rank in ranks)
+    holders: dict[Dense, dict[int, tuple[Slot, Target]]] = {}
+    for rank, holdings in zip(ranks, found, strict=True):
+        for tensor, number, slot, target in holdings:
+            holders.setdefault(tensors[tensor].parts[number], {})[rank] = slot, target
     slots: dict[Dense, Slot] = {}
     targets: list[Target] = []
     copies: list[_Copy] = []
     copied: dict[tuple[int, int], int] = {}
     for part, held in holders.items():
-        rank, slot = held[0]
-        target, start = shares[rank].demand.targets[slot.target], 0
+        rank, start = min(held), 0
+        slot, target = held[rank]
         if len(held) > 1 and part.shape:  # cut into rows
             target = Target(slot.dtype, part.shape)
             slot = slot._replace(region=Region(0, part.shape, contiguous_stride(part.shape)))
-        elif trim and len(parts) == 1 and isinstance(part, View) and not part.is_storage:
+        elif trim and len(holders) == 1 and isinstance(part, View) and not part.is_storage:
             first, shape, stride = slot.region
             target = Target(slot.dtype, (0 if 0 in shape else slot.region.reach - first,))
             slot, start = (
@@ -57,8 +58,8 @@ def copy_to_caller(
         if (rank, slot.target) not in copied:
             index, at = copied.setdefault((rank, slot.target), len(targets)), 0
             targets.append(target)
-            for holder, piece in held:
-                size = min(target.nbytes - at, shares[holder].demand.targets[piece.target].nbytes)
+            for holder, (piece, source) in held.items():
+                size = min(target.nbytes - at, source.nbytes)
                 copies.append(_Copy(holder, piece.target, start, start + size, index, at))
                 at += size
         slots[part] = slot._replace(target=copied[rank, slot.target])

@@ -1,33 +1,40 @@
 """The functions that a driver calls in an actor. Each takes the actor's instance first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
-from shardload._base.config import Config
 from shardload._base.errors import ShardloadError, WorldError
+from shardload._base.text import printable
+from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
+from shardload._distributed.group_channel import GroupChannel
 from shardload._distributed.node import this_device, this_node
-from shardload._engine.allocation import Allocation, CacheUse
+from shardload._engine import collective
+from shardload._engine.allocation import Allocation
+from shardload._engine.job import Job
 from shardload._engine.memory import tensor_over
-from shardload._engine.passes import Pass
 from shardload._engine.report import Report
+from shardload._engine.session import Session
 from shardload._engine.shard import Shard
+from shardload._planning.selection import Selected
+from shardload._ray import group
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
-from shardload._storage.location import Location
-from shardload._storage.source import Source
-from shardload._types.work import NodeInfo, Outcome, Part, Share
+from shardload._types.work import Share, Slot, Target
+
+# From the checkpoint, the size of the world and a rank.
+ShareOf = Callable[[Selected, int, int], Share]
 
 
 class Setup(NamedTuple):
-    location: Location
-    config: Config
+    job: Job
     device: Device
-    checksum: bool
     world_size: int
     is_borrowed: bool
 
@@ -38,110 +45,186 @@ class Failure(NamedTuple):
     error: Exception
 
 
+class CutOff(WorldError):
+    """This worker cannot reach another. The driver finds out why."""
+
+
+class Status(NamedTuple):
+    is_done: bool
+    # Of the whole world, and on rank 0 only.
+    bytes_read: int
+    total_bytes: int
+    report: Report | None
+
+
 @dataclass
 class _Load:
-    rank: int
-    setup: Setup
-    source: Source
-    device: torch.device
-    share: Share | None = None
-    allocation: Allocation | None = None
-    work: Pass | None = None
+    """It outlives a lost peer, so that only the peer's own bytes have to be read again."""
+
+    selected: Selected
+    share: Share
+    allocation: Allocation
+    session: Session
     shard: Shard | None = None
 
 
-_loads: dict[str, _Load] = {}
+@dataclass
+class _Worker:
+    rank: int
+    setup: Setup
+    device: torch.device
+    # Holds the connections to the store, and the threads of the session.
+    resources: ExitStack = field(default_factory=ExitStack)
+    connected: Job | None = None
+    load: _Load | None = None
+    rendezvous: Any = None
+    channel: Channel = field(default_factory=Channel)
+    running: Future[Report] | None = None
+
+    @property
+    def loaded(self) -> _Load:
+        assert self.load is not None
+        return self.load
 
 
-def serve(actor: Any, step: Callable[..., Any], load_id: str, *arguments: Any) -> Any:
+_workers: dict[str, _Worker] = {}
+
+
+def serve(actor: Any, step: Callable[..., Any], world_id: str, *arguments: Any) -> Any:
     try:
         if step is greet or step is drop:
-            return step(load_id, *arguments)
-        if (load := _loads.get(load_id)) is None:
+            return step(world_id, *arguments)
+        if (worker := _workers.get(world_id)) is None:
             raise WorldError("the actor was restarted, and has lost its tensors. Load again.")
-        return step(actor, load, *arguments)
+        return step(actor, worker, *arguments)
     except (ShardloadError, FileNotFoundError, PermissionError) as error:
         return Failure(error)
 
 
-def greet(load_id: str, rank: int, setup: Setup) -> NodeInfo:
-    location, node = setup.location, this_node()
-    device = this_device(location.name, setup.device)
-    _loads[load_id] = _Load(rank, setup, Source(location, setup.config), device)
-    return node
+def greet(world_id: str, rank: int, setup: Setup) -> None:
+    """Does what it can while the driver reads the manifest."""
+    worker = _Worker(rank, setup, this_device(setup.job.location.name, setup.device))
+    worker.connected = worker.resources.enter_context(setup.job.connected())
+    _workers[world_id] = worker
 
 
-def prepare(
-    _: Any, load: _Load, share: Share, use: CacheUse | None, paths: list[str]
-) -> tuple[set[int], set[str]]:
-    """Returns the targets that need no reading, and how far those were checked."""
-    for path in paths:
+def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: ShareOf) -> None:
+    manifest, size = selected.manifest, worker.setup.world_size
+    if worker.load is not None:
+        _end_load(worker)
+        worker.load = None
+    connected = worker.connected or worker.resources.enter_context(job.connected())
+    job, worker.connected = replace(job, source=connected.source), None
+    assert job.source is not None
+    for file in manifest.files[:1] if manifest.is_local else ():
         try:
-            load.source.stat(path, 0)
+            job.source.stat(file.path, 0)
         except FileNotFoundError:
             raise FileNotFoundError(
-                f"{load.source.store.name(path)} exists on the driver, but rank {load.rank} on "
-                f"node {this_node().node} cannot see it. Put the checkpoint in a bucket, or on a "
+                f"{file.name} exists on the driver, but rank {worker.rank} on node "
+                f"{this_node().node} cannot see it. Put the checkpoint in a bucket, or on a "
                 "filesystem that every node mounts at the same path."
             ) from None
-    devices = [load.device] * len(share.demand.targets)
-    load.share, load.allocation = (
-        share,
-        Allocation(load.setup.location.name, share.demand, devices, use),
+    share = share_of(selected, size, worker.rank)
+    devices = [worker.device] * len(share.demand.targets)
+    allocation = Allocation(manifest.uri, share.demand, devices, job.cache_use(manifest))
+    session = worker.resources.enter_context(Session(job, manifest, allocation.devices))
+    worker.load = _Load(selected, share, allocation, session)
+
+
+def listen(_: Any, worker: _Worker) -> group.Address:
+    worker.rendezvous, address = group.listen()
+    return address
+
+
+def start(_: Any, worker: _Worker, address: group.Address | None) -> None:
+    """Join the others, and run the session in the background."""
+    if address is not None:
+        try:
+            size, config = worker.setup.world_size, worker.setup.job.config
+            worker.channel = group.connect(address, worker.rank, size, config)
+        except RuntimeError as error:
+            cause = printable(str(error)[:200])
+            raise CutOff(f"rank {worker.rank} could not join the others ({cause})") from None
+    pool = ThreadPoolExecutor(1, thread_name_prefix="shardload")
+    load, device = worker.loaded, str(worker.device)
+    worker.running = pool.submit(
+        collective.run, load.session, worker.channel, load.allocation, load.selected.skipped, device
     )
-    return load.allocation.filled, load.allocation.statuses
+    pool.shutdown(wait=False)
 
 
-def read(_: Any, load: _Load, part: Part | None, timeout_s: float) -> Outcome | int:
-    """Begin `part`, or go on with the last. Returns the bytes so far, or at the end the outcome."""
-    if part is not None and load.allocation is not None:
-        load.work = Pass(
-            load.source, load.allocation.destinations, part, checksum=load.setup.checksum
-        )
-        for request in part.reads:
-            load.work.submit(request)
-    work = load.work
-    if work is None:
-        raise WorldError("the actor has no read under way")
-    work.pump(timeout_s)
-    if not work.is_done:
-        return work.bytes_read
-    outcome, load.work = work.finish(str(load.device)), None
-    work.close()
-    load.source.store.close()
-    return outcome
+def poll(_: Any, worker: _Worker, timeout_s: float) -> Status:
+    assert worker.running is not None
+    if not wait([worker.running], timeout_s).done:
+        progress = worker.loaded.session.progress
+        return Status(False, progress.done, progress.total, None)
+    error = worker.running.exception()
+    if error and isinstance(worker.channel, GroupChannel) and worker.channel.is_cut_off:
+        raise CutOff(str(error))
+    report, total = worker.running.result(), worker.loaded.session.progress.total
+    return Status(True, total, total, None if worker.rank else report)
 
 
-def hand_over(actor: Any, load: _Load, resolver: Resolver, extra: Any, report: Report) -> None:
-    assert load.allocation is not None and load.share is not None
+def leave_group(_: Any, worker: _Worker) -> None:
+    """End the session's run. Its reads of this rank's own bytes go on."""
+    if worker.running is not None:
+        if not worker.running.done() and isinstance(worker.channel, GroupChannel):
+            worker.channel.hang_up()
+        wait([worker.running])
+    worker.running, worker.rendezvous, worker.channel = None, None, Channel()
+
+
+def _end_load(worker: _Worker) -> None:
+    if worker.load and worker.running and not worker.running.done():
+        worker.loaded.session.interrupt()
+    leave_group(None, worker)
+    worker.resources.close()
+
+
+def hand_over(actor: Any, worker: _Worker, resolver: Resolver, report: Report) -> None:
+    load = worker.loaded
     load.shard = Shard(
         load.share,
-        Builder(resolver, load.share.slots, load.allocation.targets, load.device),
-        extra,
-        rank=load.rank,
-        world_size=load.setup.world_size,
+        Builder(resolver, load.share.slots, load.allocation.targets, worker.device),
+        load.selected.extra(),
+        rank=worker.rank,
+        world_size=worker.setup.world_size,
         report=report,
-        actor=actor if load.setup.is_borrowed else None,
+        actor=actor if worker.setup.is_borrowed else None,
     )
     load.allocation.commit(report.checksum)
 
 
-def apply(_: Any, load: _Load, function: Callable[[Shard | None], Any]) -> Any:
-    return function(load.shard)
+def settle(_: Any, worker: _Worker) -> None:
+    """Give back all but the tensors, now that no rank can be lost any more."""
+    _end_load(worker)
 
 
-def copy_out(_: Any, load: _Load, spans: list[tuple[int, int, int]]) -> list[numpy.ndarray]:
-    """Raw bytes, because Ray's object store loses ties and refuses some dtypes."""
-    assert load.allocation is not None
-    storages = (load.allocation.targets[target].untyped_storage() for target, _, _ in spans)
+def apply(_: Any, worker: _Worker, function: Callable[[Shard | None], Any]) -> Any:
+    return function(worker.loaded.shard)
+
+
+def holdings(_: Any, worker: _Worker, names: list[str]) -> list[tuple[int, int, Slot, Target]]:
+    """What this rank has of these tensors: which one, which of its parts, and where that lies."""
+    share, tensors = worker.loaded.share, worker.loaded.selected.tensors
     return [
-        tensor_over(storage, torch.uint8, (stop - start,), start).cpu().numpy()
-        for storage, (_, start, stop) in zip(storages, spans, strict=True)
+        (tensor, number, slot, share.demand.targets[slot.target])
+        for tensor, name in enumerate(names)
+        for number, part in enumerate(tensors[name].parts)
+        if (slot := share.slots.get(part))
     ]
 
 
-def drop(load_id: str) -> None:
-    if load := _loads.pop(load_id, None):
-        if load.work is not None:
-            load.work.close()
-        load.source.store.close()
+def copy_out(_: Any, worker: _Worker, spans: list[tuple[int, int, int]]) -> list[numpy.ndarray]:
+    """Raw bytes, because Ray's object store loses ties and refuses some dtypes."""
+    targets = worker.loaded.allocation.targets
+    return [
+        tensor_over(targets[index].untyped_storage(), torch.uint8, (stop - at,), at).cpu().numpy()
+        for index, at, stop in spans
+    ]
+
+
+def drop(world_id: str) -> None:
+    if worker := _workers.pop(world_id, None):
+        _end_load(worker)

@@ -1,11 +1,11 @@
-"""A load on Ray actors. The driver plans and validates; no tensor bytes pass through it."""
+"""Ray's part in a load: start the actors, give them a group, and replace one that is lost."""
 
 import contextlib
-import enum
 import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -13,17 +13,14 @@ from ray import exceptions
 
 from shardload._base.errors import WorldError
 from shardload._distributed.devices import Device, check_device
-from shardload._engine.allocation import CacheUse, unfilled
-from shardload._engine.coordinator import Coordinator
 from shardload._engine.job import Job
 from shardload._engine.progress import Progress
 from shardload._engine.report import Report
 from shardload._planning.selection import Selected
 from shardload._ray import internals, worker
 from shardload._ray.actors import actors_for
-from shardload._ray.worker import Failure, Setup
+from shardload._ray.worker import CutOff, Failure, Setup, ShareOf
 from shardload._rebuild.resolver import Resolver
-from shardload._types.work import NodeInfo, Outcome, Share
 
 log = logging.getLogger("shardload")
 
@@ -40,13 +37,9 @@ _LOSSES = (
 _DROP_TIMEOUT_S = 10.0
 
 
-class _Stage(enum.IntEnum):
-    NEW = enum.auto()
-    GREETED = enum.auto()
-    PREPARED = enum.auto()
-    READING = enum.auto()
-    READ = enum.auto()
-    HANDED_OVER = enum.auto()
+class _Lost(Exception):
+    def __init__(self, rank: int, cause: str) -> None:
+        self.rank, self.cause = rank, cause
 
 
 class RayWorld:
@@ -56,148 +49,127 @@ class RayWorld:
         if job.location.handle is not None:
             raise ValueError("workers cannot read an open file; pass its path or URI")
         check_device(device)
-        self._job, self._id = job, uuid.uuid4().hex
+        self._name, self._config, self._id = job.location.name, job.config, uuid.uuid4().hex
         self._actors = actors_for(world, job.config, device, job.cache)
         size = self.size = len(self._actors.handles)
-        borrowed = not self._actors.are_ours
-        self._setup = Setup(job.location, job.config, device, job.reading.checksum, size, borrowed)
-        self._stages = [_Stage.NEW] * size
-        self._calls: dict[Any, tuple[int, float]] = {}  # to the rank, and the deadline
-        self._nodes: dict[int, NodeInfo] = {}
-        self._filled: dict[int, tuple[set[int], set[str]]] = {}
-        self._bytes_read = [0] * size
-        self._coordinator: Coordinator | None = None
-        self._progress = Progress(False, 0)
-        # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
-        self._poll_s = max(0.1, size / 1000)
+        self._setup = Setup(_portable(job), device, size, not self._actors.are_ours)
         try:
-            for rank in range(size):
-                self._issue(rank)
+            self._greetings = {rank: self._greet(rank) for rank in range(size)}
         except BaseException:
             self._actors.release()
             raise
 
-    def load(self, selected: Selected, shares: list[Share], resolver: Resolver | None) -> Report:
-        """With no `resolver`, nothing is built."""
-        job, manifest = self._job, selected.manifest
-        self._manifest, self._shares = manifest, shares
+    def _greet(self, rank: int) -> Any:
+        return self.call(rank, worker.greet, rank, self._setup)
+
+    def load(
+        self, job: Job, selected: Selected, share_of: ShareOf, resolver: Resolver | None
+    ) -> Report:
+        """Each rank finds its own share. With no `resolver`, nothing is built."""
         self._actors.wait_until_placed()
-        self._advance(_Stage.PREPARED)
-        demands = [unfilled(s.demand, self._filled[rank][0]) for rank, s in enumerate(shares)]
-        nodes = [self._nodes[rank] for rank in range(self.size)]
-        coordinator = Coordinator(job, manifest, demands, selected.skipped, nodes, exchanges=False)
-        self._coordinator = coordinator
-        inherited = {status for _, statuses in self._filled.values() for status in statuses}
-        with Progress(job.progress, coordinator.total_bytes) as self._progress:
+        orders = _portable(job), ray.put(selected), share_of
+        unprepared, replaced = set(range(self.size)), 0
+        with Progress(job.progress) as progress:
             while True:
-                self._advance(_Stage.READ)
-                if coordinator.plan_repairs():
-                    self._stages = [_Stage.PREPARED] * self.size
-                    continue
-                report = coordinator.report(inherited)
-                if resolver is None:
-                    return report
-                self._handover = ray.put(resolver), ray.put(selected.extra()), ray.put(report)
-                self._stages = [_Stage.READ] * self.size
-                if self._advance(_Stage.HANDED_OVER):
-                    return report
-
-    def _advance(self, goal: _Stage) -> bool:
-        """Bring every rank to `goal`. False if a replacement's bytes must be validated first."""
-        limit, waiting = goal, {rank for rank, _ in self._calls.values()}
-        for rank, stage in enumerate(self._stages):
-            if stage < goal and rank not in waiting:
-                self._issue(rank)
-        while self._calls:
-            ready = ray.wait(list(self._calls), timeout=0.5)[0]
-            if len(self._calls) > 1:
-                ready = ray.wait(list(self._calls), num_returns=len(self._calls), timeout=0)[0]
-            now = time.monotonic()
-            overdue = [] if ready else [c for c, (_, due) in self._calls.items() if due < now]
-            for call in ready or overdue:
-                rank, _ = self._calls.pop(call)
                 try:
-                    self._take(rank, _value_of(call))
-                except exceptions.RayError as error:
-                    self._actors.raise_if_not_installed(rank, error)
-                    if not isinstance(error, (*_LOSSES, exceptions.GetTimeoutError)):
-                        raise
-                    self._replace(rank, error)
-                    limit = min(limit, _Stage.READ)
-                if self._stages[rank] < limit:
-                    self._issue(rank)
-            self._progress.update(sum(self._bytes_read))
-        return limit == goal
+                    self._prepare(unprepared, orders)
+                    report = self._run(progress)
+                    seconds = time.perf_counter() - job.began
+                    report = replace(report, retries=report.retries + replaced, seconds=seconds)
+                    if resolver is not None:
+                        self._ask_all(worker.hand_over, ray.put(resolver), ray.put(report))
+                    break
+                except (_Lost, CutOff) as trouble:
+                    lost = self._recover(trouble)
+                    unprepared, replaced = unprepared | set(lost), replaced + len(lost)
+        self.results((rank, self.call(rank, worker.settle)) for rank in range(self.size))
+        return report
 
-    def _issue(self, rank: int) -> None:
-        stage = self._stages[rank]
-        if stage == _Stage.NEW:
-            call = self.call(rank, worker.greet, rank, self._setup)
-        elif stage == _Stage.GREETED:
-            call = self.call(rank, worker.prepare, *self._preparations(rank))
-        elif stage == _Stage.READ:
-            call = self.call(rank, worker.hand_over, *self._handover)
-        else:
-            assert self._coordinator is not None
-            part = self._coordinator.parts[rank] if stage == _Stage.PREPARED else None
-            call = self.call(rank, worker.read, part, self._poll_s)
-        self._calls[call] = rank, time.monotonic() + self._job.config.worker_timeout_s
+    def _prepare(self, ranks: set[int], orders: tuple[Any, ...]) -> None:
+        self._await(self._greetings)
+        self._await({rank: self.call(rank, worker.prepare, *orders) for rank in ranks})
+        ranks.clear()
 
-    def _preparations(self, rank: int) -> tuple[Share, CacheUse | None, list[str]]:
-        share, manifest = self._shares[rank], self._manifest
-        if use := self._job.cache_use(manifest):
-            records = {item.record: manifest.records[item.record] for item in share.demand.items}
-            use = use._replace(records=records)
-        return share, use, [manifest.files[0].path] if manifest.is_local else []
+    def _run(self, progress: Progress) -> Report:
+        address = self._await({0: self.call(0, worker.listen)})[0] if self.size > 1 else None
+        self._ask_all(worker.start, address)
+        while True:
+            # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
+            statuses = self._ask_all(worker.poll, max(0.1, self.size / 1000))
+            progress.total = statuses[0].total_bytes
+            progress.update(statuses[0].bytes_read)
+            if all(status.is_done for status in statuses.values()):
+                return statuses[0].report
 
-    def _take(self, rank: int, value: Any) -> None:
-        stage = self._stages[rank]
-        if stage == _Stage.NEW:
-            self._nodes[rank] = value
-            if self._coordinator:
-                self._coordinator.nodes[rank] = value
-        elif stage == _Stage.GREETED:
-            self._filled[rank] = value
-        elif isinstance(value, Outcome) and self._coordinator:
-            self._coordinator.accept(rank, value)
-            self._bytes_read[rank] = max(self._bytes_read[rank], value.bytes_read)
-            stage = _Stage.READING
-        elif stage != _Stage.READ:
-            self._bytes_read[rank] = max(self._bytes_read[rank], value)
-            stage = _Stage.PREPARED
-        self._stages[rank] = _Stage(stage + 1)
+    def _recover(self, trouble: _Lost | CutOff) -> list[int]:
+        """Break up the group, and replace the ranks that are gone. Returns those."""
+        lost: list[int] = []
+        if isinstance(trouble, _Lost):
+            lost.append(self._replace(trouble))
+        while True:
+            try:
+                self._await(self._greetings)
+                self._ask_all(worker.leave_group)
+                break
+            except _Lost as another:
+                lost.append(self._replace(another))
+        if not lost:
+            raise WorldError(
+                f"{self._name}: {trouble}, although every worker is alive. Let the nodes reach "
+                "each other on any TCP port, name their network in GLOO_SOCKET_IFNAME, or raise "
+                "Config.world_timeout_s."
+            ) from None
+        return lost
 
-    def _replace(self, rank: int, error: Exception) -> None:
-        cause = type(error).__name__
-        if isinstance(error, exceptions.GetTimeoutError):
-            cause = f"no answer in worker_timeout_s={self._job.config.worker_timeout_s:g}"
+    def _replace(self, lost: _Lost) -> int:
         try:
-            self._actors.replace(rank, cause)
+            self._actors.replace(lost.rank, lost.cause)
         except WorldError as failure:
-            raise WorldError(f"{self._job.location.name}: {failure}") from None
-        log.warning("%s: rank %d was lost (%s); replacing it", self._job.location.name, rank, cause)
-        self._stages[rank] = _Stage.NEW
-        if self._coordinator:
-            self._coordinator.start_over(rank)
+            raise WorldError(f"{self._name}: {failure}") from None
+        log.warning("%s: rank %d was lost (%s); replacing it", self._name, lost.rank, lost.cause)
+        self._greetings[lost.rank] = self._greet(lost.rank)
+        return lost.rank
+
+    def _ask_all(self, step: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
+        return self._await({rank: self.call(rank, step, *arguments) for rank in range(self.size)})
+
+    def _await(self, calls: dict[int, Any], *, is_loading: bool = True) -> dict[int, Any]:
+        """The results by rank. The first error or loss ends the wait."""
+        timeout_s, values = self._config.worker_timeout_s, {}
+        ranks, deadline = {call: rank for rank, call in calls.items()}, time.monotonic() + timeout_s
+        while ranks:
+            ready = ray.wait(list(ranks), num_returns=len(ranks), timeout=0.5)[0]
+            if is_loading and not ready and time.monotonic() > deadline:
+                raise _Lost(min(ranks.values()), f"no answer in worker_timeout_s={timeout_s:g}")
+            for call in ready:
+                rank = ranks.pop(call)
+                try:
+                    values[rank] = ray.get(call)
+                except exceptions.RayError as error:
+                    if is_loading:
+                        self._actors.raise_if_not_installed(rank, error)
+                    if not isinstance(error, _LOSSES):
+                        raise
+                    raise _Lost(rank, type(error).__name__) from None
+                if isinstance(values[rank], Failure):
+                    raise values[rank].error
+        return values
 
     def call(self, rank: int, step: Callable[..., Any], *arguments: Any) -> Any:
         actor = self._actors.handles[rank]
         return internals.call_in(actor, worker.serve, step, self._id, *arguments)
 
     def results(self, calls: Iterable[tuple[int, Any]]) -> list[Any]:
-        """For (rank, call) pairs made after the load. The first error ends the wait."""
-        ranks = {call: rank for rank, call in calls}
-        pending, values = list(ranks), {}
-        while pending:
-            [call], pending = ray.wait(pending)
-            try:
-                values[call] = _value_of(call, timeout_s=None)
-            except _LOSSES as error:
-                raise WorldError(
-                    f"{self._job.location.name}: rank {ranks[call]} was lost, and its tensors with "
-                    f"it ({type(error).__name__}). Load the checkpoint again."
-                ) from None
-        return [values[call] for call in ranks]
+        """For (rank, call) pairs made after the load, one for each rank at most."""
+        by_rank = dict(calls)
+        try:
+            values = self._await(by_rank, is_loading=False)
+        except _Lost as lost:
+            raise WorldError(
+                f"{self._name}: rank {lost.rank} was lost, and its tensors with it "
+                f"({lost.cause}). Load the checkpoint again."
+            ) from None
+        return [values[rank] for rank in by_rank]
 
     def close(self) -> None:
         if not self._actors.are_ours and ray.is_initialized():
@@ -207,8 +179,5 @@ class RayWorld:
         self._actors.release()
 
 
-def _value_of(call: Any, timeout_s: float | None = 0) -> Any:
-    value = ray.get(call, timeout=timeout_s)
-    if isinstance(value, Failure):
-        raise value.error
-    return value
+def _portable(job: Job) -> Job:
+    return replace(job, progress=False, source=None)

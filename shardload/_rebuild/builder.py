@@ -7,6 +7,7 @@ import torch
 
 from shardload._base import torch_internals
 from shardload._base.errors import ShardloadError, damaged
+from shardload._base.pausing import gc_paused
 from shardload._base.text import printable
 from shardload._rebuild.bounds import stays_in_bounds
 from shardload._rebuild.resolver import Resolver
@@ -37,6 +38,7 @@ class Builder:
         self._roots.append(node)
         self._made[id(node)] = value
 
+    @gc_paused()
     def build(self, node: Any) -> Any:
         self._roots.append(node)
         try:

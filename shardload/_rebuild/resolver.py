@@ -46,14 +46,15 @@ class Resolver:
         kind = type(instance)
         if not self.weights_only or kind in (OrderedDict, torch.nn.Parameter):
             return
-        if _path(kind) not in (self.allowed_types or _allowed_types()):
+        allowed = _allowed_types() if self.allowed_types is None else self.allowed_types
+        if _path(kind) not in allowed:
             raise UnsafeCheckpointError(
                 f"{self.name} sets the state of a {quoted(_path(kind))}, which weights_only=True "
                 "does not allow. If you trust it, pass it to torch.serialization.add_safe_globals."
             )
 
-    def for_workers(self, needed: frozenset[Global]) -> "Resolver":
-        """Other processes have neither this one's allow-list nor its `__main__`."""
+    def snapshot(self, needed: frozenset[Global]) -> "Resolver":
+        """For later, or another process, where the allow-list and `__main__` may be different."""
         defaults, known = torch_internals.default_globals(), {}
         for wanted in needed:
             if wanted.path not in defaults and (self.weights_only or wanted.module == "__main__"):

@@ -1,4 +1,4 @@
-"""What a rank wants (Demand), what it is told to do (Part), and what it did (Outcome)."""
+"""What a rank wants (Demand), what it asks the store for (Read), and what arrived (Receipt)."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload._types.geometry import Box, Region, Shape, add, subtract
-from shardload._types.manifest import File, Record, TensorInfo
+from shardload._types.manifest import CRC_TRAILER_BYTES, Record, TensorInfo
 from shardload._types.tree import Dense, pieces_of
 
 if TYPE_CHECKING:
@@ -99,13 +99,9 @@ class NodeInfo(NamedTuple):
 class Chunk(NamedTuple):
     """Bytes of one record that one rank reads."""
 
-    id: int
     record: int
     start: int
     stop: int
-    rank: int
-    # Ranks that cannot exchange bytes each read them. A twin must equal the chunk that it repeats.
-    twin_of: int | None = None
 
 
 class Read(NamedTuple):
@@ -117,38 +113,13 @@ class Read(NamedTuple):
     chunks: tuple[Chunk, ...]
 
 
-@dataclass(slots=True)
-class Round:
-    """One step of the exchange, as one rank sees it."""
-
-    reads: list[Read] = field(default_factory=list)
-    # By peer, in the order in which the message holds them.
-    sends: dict[int, list[tuple[Chunk, list[ReadItem]]]] = field(default_factory=dict)
-    receives: dict[int, list[tuple[Chunk, list[ReadItem]]]] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class Part:
-    """One rank's share of one pass over the checkpoint."""
-
-    files: dict[int, File]
-    records: dict[int, Record]
-    concurrency: int
-    reads: list[Read]  # for this rank alone
-    rounds: list[Round]  # for several ranks; every rank has the same number
-
-    @property
-    def all_reads(self) -> list[Read]:
-        return [*self.reads, *(read for step in self.rounds for read in step.reads)]
-
-
 class Receipt(NamedTuple):
     """What really arrived for a chunk."""
 
-    chunk: int
     record: int
     start: int
     stop: int
+    # Of a predicted record's last chunk, XOR the saved CRC, so that a sound record adds up to 0.
     crc: int
     flaw: str = ""  # what was wrong with the record's header or compression
 
@@ -162,22 +133,9 @@ class ReadTrace(NamedTuple):
     check_s: float
 
 
-@dataclass(slots=True)
-class Outcome:
-    """One rank's account of one pass."""
-
-    receipts: list[Receipt]
-    traces: list[ReadTrace]
-    device: str
-    bytes_read: int
-    requests: int
-    retries: int
-    seconds: float
-    place_s: float
-    exchange_s: float = 0.0
-
-
 def file_span(record: Record, start: int, stop: int) -> tuple[int, int]:
     """Where a chunk lies in its file. A record's first chunk takes in the mark before it."""
+    if record.is_predicted and stop == record.nbytes:
+        stop += CRC_TRAILER_BYTES
     first = record.mark_offset if start == 0 and record.mark else record.offset + start
     return first, record.offset + (stop if record.deflated_bytes is None else record.deflated_bytes)

@@ -1,0 +1,127 @@
+"""`stream`: tensors one by one, in bounded memory."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
+from shardload._base.config import Config
+from shardload._distributed.channel import Channel
+from shardload._distributed.devices import Device
+from shardload._distributed.group_channel import channel_for
+from shardload._distributed.node import this_device
+from shardload._engine import collective
+from shardload._engine.job import Job
+from shardload._engine.progress import ProgressOption
+from shardload._engine.report import Report
+from shardload._engine.streaming import Streaming
+from shardload._planning.selection import Globs, Selected
+
+
+class TensorStream:
+    """What `stream` returns: an iterator of (name, tensor), to be gone through once."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        job: Job,
+        select: Callable[[Job], Selected],
+        device: torch.device,
+        *,
+        in_order: bool = False,
+    ) -> None:
+        self._streaming = Streaming(channel, job, select, device, in_order=in_order)
+        self._tensors = self._streaming.run()
+        self._close = weakref.finalize(self, self._tensors.close)
+        next(self._tensors)
+
+    @property
+    def report(self) -> Report:
+        """The report of all ranks, once the loop has ended."""
+        if self._streaming.report is None:
+            raise RuntimeError("a stream has a report only once it has been read to its end")
+        return self._streaming.report
+
+    def close(self) -> None:
+        """Stop the reads, and free their threads and memory."""
+        self._close()
+
+    def __iter__(self) -> "TensorStream":
+        return self
+
+    def __next__(self) -> tuple[str, torch.Tensor]:
+        return next(filter(None, self._tensors))
+
+    def __enter__(self) -> "TensorStream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def stream(
+    uri: Uri,
+    *,
+    device: Device = "cpu",
+    group: Any = None,
+    storage_options: StorageOptions = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    strip_prefix: str = "",
+    add_prefix: str = "",
+    dtype: torch.dtype | None = None,
+    byteorder: ByteOrder = None,
+    weights_only: bool = True,
+    checksum: bool = True,
+    progress: ProgressOption = None,
+    config: Config | None = None,
+) -> TensorStream:
+    """Yield (name, tensor) in the order that is fastest to read. The caller owns each tensor.
+
+    Each is checked before it is yielded. Reads run ahead of the loop, by at most
+    `Config.stream_bytes` plus the largest tensor. Leaving the loop early stops them.
+
+    Args:
+        uri: A path, a URI or a seekable binary file.
+        device: Where the tensors go. "auto" is this process's GPU if it has one.
+        group: A process group, such as `torch.distributed.group.WORLD`. All its ranks make this
+            call and get every tensor in the same order, and each byte is read once. With None,
+            this process reads alone.
+        storage_options: Settings for fsspec, such as credentials and an endpoint.
+        include: Globs of the saved names to load. By default all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Taken off the front of each name, after filtering.
+        add_prefix: Put in front of each name, after that.
+        dtype: Cast floating tensors to this as they arrive.
+        byteorder: "little" or "big", for a file that does not say.
+        weights_only: Refuse a pickle that would run code, as torch does.
+        checksum: Check the file's checksums. The arrival of every byte is always checked.
+        progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default
+            a bar in a terminal or notebook.
+        config: Tuning and limits.
+    """
+    channel = Channel() if group is None else channel_for(group, device)
+    with channel.sharing_errors():
+        job = make_job(
+            uri,
+            storage_options=storage_options,
+            byteorder=byteorder,
+            weights_only=weights_only,
+            config=config,
+            include=include,
+            exclude=exclude,
+            strip_prefix=strip_prefix,
+            add_prefix=add_prefix,
+            dtype=dtype,
+            checksum=checksum,
+            progress=progress,
+        )
+        place = this_device(job.location.name, device)
+
+    def select(job: Job) -> Selected:
+        same = vars(job.selection) | {"Config.stream_bytes": job.config.stream_bytes}
+        return job.select(collective.shared_manifest(channel, job, **same))
+
+    return TensorStream(channel, job, select, place)
