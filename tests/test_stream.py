@@ -121,7 +121,9 @@ def test_memory_stays_within_the_budget_plus_the_largest_tensor(saved, monkeypat
     giants = {f"giant{n}": torch.zeros(1 << 20) for n in range(2)}
     gc.disable()  # no cycle may keep a tensor
     try:
-        names = [name for name, _ in shardload.stream(io.BytesIO(save(giants | saved())), config=SMALL)]
+        names = [
+            name for name, _ in shardload.stream(io.BytesIO(save(giants | saved())), config=SMALL)
+        ]
     finally:
         gc.enable()
     assert len(names) == 42

@@ -5,7 +5,6 @@ import os
 import socket
 from typing import NamedTuple
 
-import ray
 import torch.distributed as dist
 
 from shardload._base import torch_internals
@@ -22,7 +21,7 @@ class Address(NamedTuple):
 def listen() -> tuple[dist.TCPStore, Address]:
     """On rank 0. The store serves for as long as it is kept."""
     # Bound here to the node's own address; torch would listen on every interface.
-    host = ray.util.get_node_ip_address()
+    host = _node_address()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
@@ -38,8 +37,13 @@ def connect(address: Address, rank: int, size: int, config: Config) -> GroupChan
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         group = dist.ProcessGroupGloo(store, rank, size, timeout)
     else:  # gloo would go by the host's name, which other nodes may not be able to reach
-        host = ray.util.get_node_ip_address()
-        group = torch_internals.gloo_group_on(host, store, rank, size, timeout)
+        group = torch_internals.gloo_group_on(_node_address(), store, rank, size, timeout)
     # It is the driver that notices a stuck worker, and knows which one it is.
     group.set_timeout(datetime.timedelta(seconds=2 * config.worker_timeout_s))
     return GroupChannel(group, CPU)
+
+
+def _node_address() -> str:
+    import ray  # only now, so that naming DistributedCheckpoint does not import it
+
+    return ray.util.get_node_ip_address()
