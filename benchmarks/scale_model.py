@@ -3,89 +3,202 @@
 import heapq
 import math
 import time
+import tracemalloc
+from functools import partial
 
+import numpy as np
 import torch
-from shardload._planning.schedule import Schedule
 
+import shardload
 from benchmarks.checkpoints import transformer_shapes
-from shardload import Config
+from shardload._base.pausing import gc_paused
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
+from shardload._engine.messages import Traffic
 from shardload._formats.naming import name_tensors
+from shardload._planning import tuning
+from shardload._planning.census import Census, RecordTable
+from shardload._planning.division import Division
+from shardload._planning.pieces import packed_offsets, pieces_for, ranges_in
+from shardload._planning.plan import census_of, requests_by_rank
+from shardload._planning.ranges import merged, ranges_of
+from shardload._planning.requests import RequestPlanner
 from shardload._planning.selection import Selection, select
-from shardload._planning.splits import shares_of
+from shardload._planning.splits import share_of
 from shardload._types.geometry import contiguous_stride
 from shardload._types.manifest import File, Manifest, Record
+from shardload._types.mesh_cuts import Cut, held_runs, placed_boxes
 from shardload._types.tree import View
-from shardload._types.work import NodeInfo
+from shardload._types.work import Demand, NodeInfo
 
 RANKS_PER_NODE, CORES_PER_NODE = 8, 96
 NODE_BYTES_PER_S = 100e9 / 8
 BUCKET_BYTES_PER_S, BUCKET_REQUESTS_PER_S = 200e9, 5500
+# A rank packs, checks and places what it exchanges at this rate, and waits so long for each call.
+EXCHANGE_BYTES_PER_S, COLLECTIVE_S = 1e9, 0.010
+COLLECTIVES_PER_LOAD, COLLECTIVES_PER_ROUND = 50, 3
+
+CONFIG = shardload.Config()
 
 
-def _manifest(config):
+def _selected():
     root, records, at = {}, [], 0
     for name, shape in transformer_shapes(16384, 150, 128_000).items():
         root[name] = View(len(records), torch.bfloat16, 0, shape, contiguous_stride(shape))
         records.append(Record(0, name, at + 128, 2 * math.prod(shape), crc=0))
         at += 128 + records[-1].nbytes
-    tensors, files = name_tensors("model", root, config), (File("model", "model", at, ""),)
-    return Manifest(
-        "model",
-        "torch",
-        "little",
-        tensors,
-        files,
-        tuple(records),
-        root,
-        frozenset(),
-        False,
-        False,
-        at,
-        0,
-        0,
+    manifest = Manifest(
+        uri="model",
+        format="torch",
+        byteorder="little",
+        tensors=name_tensors("model", root, CONFIG),
+        files=(File("model", "model", at, ""),),
+        records=tuple(records),
+        root=root,
+        globals=frozenset(),
+        is_local=False,
+        buffers_reads=False,
+        ends_at=at,
+        retries=0,
+        latency_s=LATENCY_S,
     )
+    return select(manifest, Selection(), CONFIG)
 
 
-def _connection_seconds(part):
-    """Each request goes to the connection that is free first."""
-    free_at = [0.0] * part.concurrency
-    for read in part.reads:
-        heapq.heapreplace(free_at, free_at[0] + LATENCY_S + (read.stop - read.start) / BYTES_PER_S)
-    return max(free_at)
+def _items_of_split(split, selected, size, rank):
+    return share_of(selected, size, rank, split).demand.items
 
 
-def _plan(manifest, split, size, config):
-    demands = [s.demand for s in shares_of(select(manifest, Selection(), config), split, size)]
+def _items_of_mesh(inner, selected, size, rank):
+    """As `load_into` asks for them under FSDP2, over tensor parallel groups of `inner` ranks."""
+    demand, (outer_at, inner_at) = Demand(), divmod(rank, inner)
+    rows, parallel = Cut(size // inner, outer_at), Cut(inner, inner_at)
+    for target, (name, info) in enumerate(selected.tensors.items()):
+        cuts = [[rows], []][: len(info.shape)]
+        if inner > 1 and name.endswith((".o.weight", ".down.weight")):
+            cuts[1] = [parallel]
+        elif inner > 1 and len(info.shape) == 2:
+            cuts[0] = [rows._replace(split_factor=inner), parallel]
+        for box, origin in placed_boxes(list(map(held_runs, info.shape, cuts))):
+            demand.add_box(info.parts[0], box, target, origin)
+    return demand.items
+
+
+def _pieces(items, division):
+    is_striped = division.is_striped(ranges_of(items))
+    return pieces_for([i for i, s in zip(items, is_striped, strict=True) if s], division.stripes)[1]
+
+
+def _plan_one_rank(selected, items_of, nodes, census, owed):
+    """Rank 0's own steps, given what the others would have told it."""
+    size, items = len(nodes), items_of(0)
+    wanted = merged(ranges_of(items))
+    Census.of_rank(table := RecordTable(selected.manifest), wanted, (), size, CONFIG)
+    division = Division(table, census, size, CONFIG.staging_bytes)
+    due, stripes = _pieces(items, division), division.stripes
+    stripe_of, striped = stripes.to_read(ranges_in(owed))
+    own, concurrency = stripe_of % size == 0, tuning.concurrencies(selected.manifest, nodes, CONFIG)
+    planner = RequestPlanner(selected.manifest, CONFIG, concurrency[0])
+    planner.plan(division.direct(wanted), stripes, stripe_of[own], striped[own])
+    for window in range(stripes.windows):
+        for pieces in (due, owed):
+            Traffic(pieces[pieces["window"] == window], 0, size).round(0, 1, stripes.round_bytes)
+
+
+def _seconds_and_peak(call):
+    began = time.perf_counter()
+    call()
+    seconds = time.perf_counter() - began
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak
+
+
+def _connection_seconds(requests, concurrency):
+    """Direct reads go to the connection that is free first. Stripes go two windows at a time."""
+
+    def seconds(reads, connections):
+        free_at = [0.0] * connections
+        for read in reads:
+            duration = LATENCY_S + (read.stop - read.start) / BYTES_PER_S
+            heapq.heapreplace(free_at, free_at[0] + duration)
+        return max(free_at)
+
+    windows = [seconds(reads, concurrency // 2) for reads in requests.windows.values()]
+    return seconds(requests.direct, concurrency) + max(sum(windows[::2]), sum(windows[1::2]))
+
+
+def _row(selected, layout, size, items_of):
+    manifest, items_of = selected.manifest, partial(items_of, selected, size)
     nodes = [NodeInfo(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]
-    schedule = Schedule(manifest, demands, (), nodes, config, exchanges=False)
-    return schedule.parts(schedule.chunks)
+    with gc_paused():
+        everyone = [items_of(rank) for rank in range(size)]
+    wanted, table = [merged(ranges_of(items)) for items in everyone], RecordTable(manifest)
+    census = census_of(table, wanted, (), CONFIG)
+    division = Division(table, census, size, CONFIG.staging_bytes)
+    # By window and rank, the bytes that come in and go out; and what rank 0 is asked for.
+    traffic, owed = np.zeros((2, division.stripes.windows, size)), []
+    for rank, items in enumerate(everyone):
+        pieces = _pieces(items, division)
+        nbytes = packed_offsets(pieces, "stop") - packed_offsets(pieces, "start")
+        np.add.at(traffic[0], (pieces["window"], rank), nbytes)
+        np.add.at(traffic[1], (pieces["window"], pieces["peer"]), nbytes)
+        owed.append(pieces[pieces["peer"] == 0])
+        owed[-1]["peer"] = rank
+    del everyone
+    one_rank = partial(_plan_one_rank, selected, items_of, nodes, census, np.concatenate(owed))
+    planning_s, peak = _seconds_and_peak(one_rank)
+
+    plans = list(requests_by_rank(selected, wanted, nodes, CONFIG))
+    loads = np.array([sum(read.stop - read.start for read in plan.all) for plan in plans])
+    requests, concurrencies = (
+        sum(len(p.all) for p in plans),
+        tuning.concurrencies(manifest, nodes, CONFIG),
+    )
+    bounds = {
+        "connections": max(map(_connection_seconds, plans, concurrencies)),
+        "node network": loads.reshape(-1, RANKS_PER_NODE).sum(1).max() / NODE_BYTES_PER_S,
+        "bucket bandwidth": loads.sum() / BUCKET_BYTES_PER_S,
+        "bucket requests": requests / BUCKET_REQUESTS_PER_S,
+    }
+    limit, exchange_s = max(bounds, key=bounds.get), _exchange_seconds(traffic, division.stripes)
+    dry_run = "-"
+    if layout in ("records", "rows"):
+        began = time.perf_counter()
+        shardload.plan(manifest, size, split=layout)
+        dry_run = f"{time.perf_counter() - began:.1f} s"
+    return {
+        "Layout": layout,
+        "Ranks": f"{size:,}",
+        "Requests": f"{requests:,}",
+        "One rank's plan (measured)": f"{planning_s:.2f} s, {peak / (1 << 20):.0f} MiB",
+        "`plan` (measured)": dry_run,
+        "Reading": f"{bounds[limit]:.1f} s",
+        "Limited by": limit,
+        "Exchange": f"{exchange_s:.1f} s",
+        "Whole load": f"{planning_s + bounds[limit] + exchange_s:.1f} s",
+    }
+
+
+def _exchange_seconds(traffic, stripes):
+    """Each window takes as long as its busiest rank and node. None of it overlaps with reading."""
+    by_rank = traffic.max((0, 2), initial=0)
+    by_node = np.add.reduceat(traffic, range(0, stripes.world_size, RANKS_PER_NODE), axis=2)
+    calls = (
+        COLLECTIVES_PER_LOAD + COLLECTIVES_PER_ROUND * np.ceil(by_rank / stripes.round_bytes).sum()
+    )
+    moving = (
+        by_rank.sum() / EXCHANGE_BYTES_PER_S
+        + by_node.max((0, 2), initial=0).sum() / NODE_BYTES_PER_S
+    )
+    return moving + calls * COLLECTIVE_S
 
 
 def rows():
-    config = Config()
-    manifest = _manifest(config)
+    selected = _selected()
     for split in ("records", "rows"):
-        for size in (8, 64, 256, 1024):
-            began = time.perf_counter()
-            parts = _plan(manifest, split, size, config)
-            planning_s = time.perf_counter() - began
-            loads = [sum(read.stop - read.start for read in part.reads) for part in parts]
-            requests = sum(len(part.reads) for part in parts)
-            nodes = (sum(loads[at : at + RANKS_PER_NODE]) for at in range(0, size, RANKS_PER_NODE))
-            bounds = {
-                "connections": max(map(_connection_seconds, parts)),
-                "node network": max(nodes) / NODE_BYTES_PER_S,
-                "bucket bandwidth": sum(loads) / BUCKET_BYTES_PER_S,
-                "bucket requests": requests / BUCKET_REQUESTS_PER_S,
-            }
-            limit = max(bounds, key=bounds.get)
-            yield {
-                "Split": split,
-                "Ranks": f"{size:,}",
-                "Heaviest rank / mean": f"{max(loads) * size / sum(loads):.2f}",
-                "Requests": f"{requests:,}",
-                "Planning (measured)": f"{planning_s:.1f} s",
-                "Reading (modelled)": f"{bounds[limit]:.1f} s",
-                "Limited by": limit,
-            }
+        for size in (64, 1024):
+            yield _row(selected, split, size, partial(_items_of_split, split))
+    yield _row(selected, "FSDP2", 1024, partial(_items_of_mesh, 1))
+    yield _row(selected, "FSDP2 over TP 8", 1024, partial(_items_of_mesh, 8))

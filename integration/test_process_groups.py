@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 
 import pytest
 import torch
@@ -259,6 +260,46 @@ def test_load_shard(split, ranks, bucket):
                 assert b"".join(held) == raw(tensor)
             else:
                 assert held == [raw(tensor)] * (3 if split in ("rows", "replicate") else 1)
+
+
+def test_a_stream_over_a_group_with_the_consumers_own_collectives(ranks, bucket):
+    def consume(where):
+        sums = {}
+        config = Config(stream_bytes="1MiB")
+        with shardload.stream(**where, group=dist.group.WORLD, config=config) as tensors:
+            for name, tensor in tensors:
+                dist.all_reduce(tensor)
+                sums[name] = tensor.unique().tolist()
+        return sums, tensors.report.checksum
+
+    size = bucket.put("x.pt", {f"t{n}": torch.full((30_000,), n) for n in range(40)}).stat().st_size
+    expected = {f"t{n}": [3 * n] for n in range(40)}, "verified"
+    assert ranks(3).run(consume, bucket.at("x.pt", "http")) == [expected] * 3
+    assert bucket.take_counts()["bytes"] <= 1.02 * size
+
+
+def test_an_interrupted_rank_that_lives_on_tells_the_others(ranks, bucket):
+    def attempt(where):
+        def ctrl_c(done, total):
+            if done < total:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                signal.raise_signal(signal.SIGINT)
+
+        try:
+            config = Config(chunk_bytes="256KiB", concurrency=1)
+            shardload.load_shard(**where, split="replicate", progress=ctrl_c, config=config)
+        except KeyboardInterrupt:
+            return "interrupted"
+        return "loaded"
+
+    bucket.put("x.pt", net(0).state_dict())
+    bucket.latency_s = 0.05
+    first, *others = ranks(3).outcomes(attempt, bucket.at("x.pt", "http"))
+    assert first == "interrupted"
+    for other in others:
+        assert isinstance(other, shardload.WorldError)
+        assert "rank 0 was interrupted" in str(other)
+    assert ranks(3).run(lambda: dist.all_reduce(one := torch.ones(1)) or one.item()) == [3] * 3
 
 
 def test_a_subgroup_loads_on_its_own(ranks, bucket):

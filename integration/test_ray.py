@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import signal
+import zlib
 
 import pytest
 import s3fs
@@ -201,6 +202,33 @@ def test_store_faults(split, actors, bucket):
     assert sum(sums) == whole * (3 if split == "replicate" else 1)
 
 
+def test_replicas_read_each_byte_once_and_leave_the_default_group_alone(actors, cluster, bucket):
+    def join_a_group(_, folder=bucket.root):
+        torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=0, world_size=1)
+
+    def own_group(shard):
+        sizes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else None
+        return sizes, {name: zlib.crc32(raw(tensor)) for name, tensor in shard.items()}
+
+    size = bucket.put("x.pt", state()).stat().st_size
+    world = [*actors, cluster.remote(num_cpus=0)(type("Fourth", (), {})).remote()]
+    in_actors(world[3:], join_a_group)
+    with shardload.load_distributed(**bucket.at("x.pt"), world=world, split="replicate") as loaded:
+        crcs = {name: zlib.crc32(raw(tensor)) for name, tensor in state().items()}
+        assert loaded.map(own_group) == [(None, crcs)] * 3 + [(1, crcs)]
+        assert loaded.report.checksum == "verified"
+    assert size * 0.99 < bucket.take_counts()["bytes"] <= 1.02 * size
+
+
+def test_workers_find_each_other_by_their_nodes_addresses(actors, bucket):
+    bucket.put("x.pt", state())
+    names = in_actors(actors, lambda _: os.environ.pop("GLOO_SOCKET_IFNAME", None))
+    with shardload.load_distributed(**bucket.at("x.pt"), world=actors, split="replicate") as loaded:
+        assert_same(loaded.gather(), state())
+    if names[0]:
+        in_actors(actors, lambda _: os.environ.update(GLOO_SOCKET_IFNAME=names[0]))
+
+
 @pytest.fixture
 def slow(cluster, bucket):
     bucket.put("x.pt", state())
@@ -221,6 +249,18 @@ def test_a_lost_worker_is_replaced_and_only_its_share_is_read_again(blow, slow, 
         worker_processes()[0].kill()
         with pytest.raises(shardload.WorldError, match=r"rank \d was lost"):
             loaded.gather()
+    assert_nothing_left()
+
+
+def test_a_worker_lost_in_the_middle_of_an_exchange_is_replaced(slow):
+    where, settings = slow
+    kill = once_under_way(lambda: worker_processes()[0].kill())
+    config = Config(**settings, staging_bytes="1MiB")
+    options = {"world": 3, "split": "replicate", "progress": kill, "config": config}
+    with shardload.load_distributed(**where, **options) as loaded:
+        expected = {name: zlib.crc32(raw(tensor)) for name, tensor in state().items()}
+        found = loaded.map(lambda shard: {n: zlib.crc32(raw(t)) for n, t in shard.items()})
+        assert (found, loaded.report.retries) == ([expected] * 3, 1)
     assert_nothing_left()
 
 

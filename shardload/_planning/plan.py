@@ -1,7 +1,8 @@
 """A dry run: what each rank would read and hold."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy
@@ -68,11 +69,8 @@ def requests_by_rank(
 ) -> Iterator[Requests]:
     """The steps of a session, with sums in this process in place of the channel's."""
     manifest, size, table = selected.manifest, len(nodes), RecordTable(selected.manifest)
-    total = Census.of_rank(table, wanted[0], selected.skipped, size, config)
-    for ranges in wanted[1:]:
-        sums, maxima = Census.of_rank(table, ranges, selected.skipped, size, config)
-        total = Census(total.sums + sums, numpy.maximum(total.maxima, maxima))
-    division = Division(table, total, size, config.staging_bytes)
+    census = census_of(table, wanted, selected.skipped, config)
+    division = Division(table, census, size, config.staging_bytes)
     partial = list(division.partial)
     asked = numpy.concatenate([own[numpy.isin(own[:, 0], partial)] for own in wanted])
     stripe_of, striped = division.stripes.to_read(merged(asked[division.is_striped(asked)]))
@@ -81,6 +79,15 @@ def requests_by_rank(
         planner, own = RequestPlanner(manifest, config, concurrency), readers == rank
         direct = division.direct(wanted[rank])
         yield planner.plan(direct, division.stripes, stripe_of[own], striped[own])
+
+
+def census_of(
+    table: RecordTable, wanted: Sequence[Ranges], skipped: Collection[int], config: Config
+) -> Census:
+    return functools.reduce(
+        lambda a, b: Census(a.sums + b.sums, numpy.maximum(a.maxima, b.maxima)),
+        (Census.of_rank(table, ranges, skipped, len(wanted), config) for ranges in wanted),
+    )
 
 
 def smallest_world(selected: Selected, split: Split, memory: int, most: int) -> int | None:
