@@ -402,7 +402,7 @@ def test_ctrl_c_ends_a_stalled_load(during, front, bucket):
 def test_connections_closed_while_idle_are_reopened_with_no_error(how, front, transport):
     fetch(transport, front.url)
     transport.warm_up(3)
-    wait_until(lambda: not any(t.name == "shardload-connect" for t in threading.enumerate()))
+    wait_until(lambda: not transport._last_to_serve._warmers._unfinished)
     opened = front.connections.total()
     front.hang_up(**how)
     fetch(transport, front.url)  # an error here is what would use up a retry
@@ -435,7 +435,7 @@ def test_warm_connections_are_the_ones_used(front, names, transport):
     names[HOST] = ADDRESSES
     fetch(transport, front.url)
     transport.warm_up(12)
-    wait_until(lambda: not any(t.name == "shardload-connect" for t in threading.enumerate()))
+    wait_until(lambda: not transport._last_to_serve._warmers._unfinished)
     replies = [transport.get(f"{front.url}/bucket/small", {}, 5) for _ in range(12)]
     assert front.connections == dict.fromkeys(ADDRESSES, 3)
     for reply in replies:

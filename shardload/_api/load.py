@@ -13,12 +13,13 @@ from shardload._distributed.channel import Channel
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
 from shardload._engine.cache import TensorCache
+from shardload._engine.head_start import HeadStartSource
 from shardload._engine.job import Job
 from shardload._engine.mapping import mapped_targets
 from shardload._engine.memory import CPU, tensor_over
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
-from shardload._planning.selection import Globs
+from shardload._planning.selection import Globs, Selection
 from shardload._planning.splits import share_of
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
@@ -105,6 +106,8 @@ def load(
 
 
 def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tuple[Any, Report]:
+    if isinstance(job.source, HeadStartSource):
+        job.source.reserves_memory = not mmap and _keeps_all_on_cpu(job, map_location)
     manifest = job.read_manifest()
     selected, name = job.select(manifest), manifest.uri
     share = share_of(selected, 1, 0)
@@ -124,12 +127,19 @@ def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tup
     return loaded, report
 
 
+def _keeps_all_on_cpu(job: Job, map_location: Any) -> bool:
+    """As far as can be told before the manifest is read."""
+    may_stay = map_location is None or str(map_location) == "cpu"
+    return may_stay and job.cache is None and job.selection == Selection()
+
+
 def _allocation(
     job: Job, manifest: Manifest, demand: Demand, places: list[torch.device], *, mmap: bool
 ) -> Allocation:
     use = job.cache_use(manifest)
     if not mmap:
-        return Allocation(manifest.uri, demand, places, use)
+        reserve = job.source.take_reserve() if isinstance(job.source, HeadStartSource) else None
+        return Allocation(manifest.uri, demand, places, use, aligned_to=manifest, reserve=reserve)
     mapped = mapped_targets(manifest, demand, places)
     allocation = Allocation(
         manifest.uri, demand, places, use, given=mapped, filled=frozenset(mapped)

@@ -7,10 +7,15 @@ import torch
 
 from shardload._base.pausing import gc_paused
 from shardload._engine import memory
+from shardload._engine.arena import Arena
 from shardload._engine.cache import TensorCache, keys_of
 from shardload._engine.destinations import Destinations
-from shardload._types.manifest import File, Record
+from shardload._storage.direct_io import ALIGNMENT
+from shardload._types.manifest import File, Manifest, Record
 from shardload._types.work import Demand
+
+# What torch's own allocator gives, and so what a kernel may count on.
+_TENSOR_ALIGNMENT = 64
 
 
 class CacheUse(NamedTuple):
@@ -21,7 +26,11 @@ class CacheUse(NamedTuple):
 
 
 class Allocation:
-    """`given` holds targets that exist already; `filled` names those with the right contents."""
+    """`given` holds targets that exist already; `filled` names those with the right contents.
+
+    New targets lie in `reserve` while it lasts, and so that a disk can fill them with no copy if
+    they are `aligned_to` its manifest.
+    """
 
     @gc_paused()
     def __init__(
@@ -34,6 +43,8 @@ class Allocation:
         given: Mapping[int, torch.Tensor] | None = None,
         filled: frozenset[int] = frozenset(),
         resizable: bool = False,
+        aligned_to: Manifest | None = None,
+        reserve: Arena | None = None,
     ) -> None:
         known, self._use = dict(given or {}), use
         self.filled = {*filled, *(i for i, device in enumerate(devices) if device.type == "meta")}
@@ -51,7 +62,15 @@ class Allocation:
                 self._misses[index] = key
         new = [index for index in range(len(devices)) if index not in known]
         targets, places = [demand.targets[i] for i in new], [devices[i] for i in new]
-        made = memory.allocate(name, targets, places, resizable=resizable)
+        offsets = _page_offsets(aligned_to, demand) if aligned_to and aligned_to.is_local else {}
+        made = memory.allocate(
+            name,
+            targets,
+            places,
+            resizable=resizable,
+            page_offsets=[offsets.get(index, 0) for index in new],
+            reserve=reserve,
+        )
         known.update(zip(new, made, strict=True))
         self.targets = [known[index] for index in range(len(devices))]
         self.devices = {target.device for target in self.targets}
@@ -67,6 +86,13 @@ class Allocation:
         for index, key in self._misses.items():
             status = "unavailable" if index in no_crc and checksum != "off" else checksum
             self._use.cache._put(key, self.targets[index].detach(), status)
+
+
+def _page_offsets(manifest: Manifest, demand: Demand) -> dict[int, int]:
+    """By target, where its first bytes lie within a page of the file."""
+    records = manifest.records
+    starts = ((w.target, records[w.record].offset + w.start) for w in reversed(demand.items))
+    return {target: at % ALIGNMENT for target, at in starts if at % _TENSOR_ALIGNMENT == 0}
 
 
 def unfilled(demand: Demand, filled: set[int]) -> Demand:

@@ -1,9 +1,6 @@
 """Allocates targets, and checks first that they fit."""
 
-import contextlib
 import ctypes
-import mmap
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,11 +10,11 @@ from shardload._base.config import KIB, MIB
 from shardload._base.errors import LimitError
 from shardload._base.text import format_size
 from shardload._distributed.devices import CPU
+from shardload._engine.arena import Arena, footprint
 from shardload._engine.capacity import free_bytes
 from shardload._types.geometry import Shape, contiguous_stride
 from shardload._types.work import Target
 
-_HUGE_PAGE = 2 * MIB
 # Smaller targets would waste too much of their last page in the arena.
 _LEAST_IN_ARENA = 64 * KIB
 _ADVICE = "Use more workers, or load less with include= or dtype=."
@@ -49,28 +46,36 @@ def allocate(
     devices: Sequence[torch.device],
     *,
     resizable: bool = False,
+    page_offsets: Sequence[int] | None = None,
+    reserve: Arena | None = None,
 ) -> list[torch.Tensor]:
+    """Large CPU targets come from `reserve` while it lasts, and start at their `page_offsets`."""
     sizes = [target.nbytes for target in targets]
     needs: Counter[torch.device] = Counter()
     for device, size in zip(devices, sizes, strict=True):
         needs[device] += size
+    in_arena = [
+        index
+        for index, (device, size) in enumerate(zip(devices, sizes, strict=True))
+        if not resizable and size >= _LEAST_IN_ARENA and device == CPU
+    ]
+    memories = _carve(reserve, in_arena, sizes, page_offsets) if reserve else {}
     for device, need in needs.items():
-        if need > MIB and (free := free_bytes(device)) is not None and need > free:
+        held = sum(map(len, memories.values())) if device == CPU else 0
+        if need - held > MIB and (free := free_bytes(device)) is not None and need - held > free:
             raise LimitError(
                 f"{name}: these tensors need {format_size(need)} on {device}, which has "
-                f"{format_size(free)} free. {_ADVICE}"
+                f"{format_size(free + held)} free. {_ADVICE}"
             )
-    in_arena = [
-        not resizable and size >= _LEAST_IN_ARENA and device == CPU
-        for device, size in zip(devices, sizes, strict=True)
-    ]
     try:
-        arena = _Arena([size for size, inside in zip(sizes, in_arena, strict=True) if inside])
+        if rest := [index for index in in_arena if index not in memories]:
+            arena = Arena(sum(footprint(sizes[index]) for index in rest))
+            memories |= _carve(arena, rest, sizes, page_offsets)
         return [
-            arena.take(target)
-            if inside
-            else torch.empty(target.shape, dtype=target.dtype, device=d)
-            for target, d, inside in zip(targets, devices, in_arena, strict=True)
+            torch.frombuffer(memories[index], dtype=target.dtype).resize_(target.shape)
+            if index in memories
+            else torch.empty(target.shape, dtype=target.dtype, device=device)
+            for index, (target, device) in enumerate(zip(targets, devices, strict=True))
         ]
     except (OSError, MemoryError, RuntimeError) as error:
         if "memory" not in f"{type(error).__name__} {error}".lower():
@@ -79,27 +84,11 @@ def allocate(
         raise LimitError(f"{name}: out of memory; these tensors need {needed}. {_ADVICE}") from None
 
 
-def _in_pages(nbytes: int) -> int:
-    return nbytes + -nbytes % mmap.PAGESIZE
-
-
-class _Arena:
-    """One mapping of huge pages: faulting in ordinary pages costs more than the read itself."""
-
-    def __init__(self, sizes: list[int]) -> None:
-        if sizes:
-            total = sum(map(_in_pages, sizes))
-            self._map = mmap.mmap(-1, total + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
-            self._at = -ctypes.addressof(ctypes.c_char.from_buffer(self._map)) % _HUGE_PAGE
-            if total >= _HUGE_PAGE:
-                with contextlib.suppress(OSError, AttributeError):  # not every kernel has them
-                    self._map.madvise(mmap.MADV_HUGEPAGE, self._at, total)
-
-    def take(self, target: Target) -> torch.Tensor:
-        start, size = self._at, _in_pages(target.nbytes)
-        self._at += size
-        memory = memoryview(self._map)[start : start + target.nbytes]
-        # One tensor that is kept must not hold on to the pages of all the others.
-        weakref.finalize(memory, self._map.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
-        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        return tensor_over(storage, target.dtype, target.shape)
+def _carve(
+    arena: Arena, indexes: list[int], sizes: list[int], page_offsets: Sequence[int] | None
+) -> dict[int, memoryview]:
+    """By index, the memory of those that fit. Closes the arena."""
+    taken = ((i, arena.take(sizes[i], page_offsets[i] if page_offsets else 0)) for i in indexes)
+    memories = {index: memory for index, memory in taken if memory is not None}
+    arena.close()
+    return memories

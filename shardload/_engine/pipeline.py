@@ -1,10 +1,12 @@
 """One rank's threads: many that read and check, and one that places."""
 
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 
 import torch
 
+from shardload._base.threads import ThreadPool
 from shardload._engine.destinations import Destinations
 from shardload._engine.placer import Placer
 from shardload._engine.reader import Held, Origin, Reader
@@ -18,14 +20,14 @@ class Pipeline:
 
     def __init__(self, origin: Origin, devices: Iterable[torch.device], concurrency: int) -> None:
         self._origin = origin
-        self._pool = ThreadPoolExecutor(concurrency, thread_name_prefix="shardload")
         self._pending: set[Arrival] = set()
         self.placer = Placer(devices, origin.source.config.staging_bytes)
         self.traces: list[ReadTrace] = []
+        self._pool = ThreadPool(concurrency, "shardload-reader")
 
     def submit(self, read: Read, into: Destinations | Held) -> Arrival:
         """The receipts come only once the bytes have landed."""
-        arrival = self._pool.submit(self._carry_out, read, into)
+        arrival = self._pool.submit(partial(self._carry_out, read, into))
         self._pending.add(arrival)
         arrival.add_done_callback(self._pending.discard)
         return arrival
@@ -36,9 +38,9 @@ class Pipeline:
         return reader.receipts
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.cancel()
         if not all(arrival.done() for arrival in self._pending.copy()):
             self._origin.source.interrupt()
         self.placer.ring.close()
-        self._pool.shutdown()
+        self._pool.close()
         self.placer.close()

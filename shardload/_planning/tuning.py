@@ -34,10 +34,15 @@ def concurrencies(
 def _concurrency(manifest: Manifest, cores: int, ranks: int, latency_s: float) -> int:
     if manifest.is_local:  # two for each core, so that one can wait for a cold disk
         return max(2, min(_MOST_DISK_THREADS, 2 * cores // ranks))
+    most = _MOST_CONNECTIONS // 2 if manifest.buffers_reads else _MOST_CONNECTIONS
+    return min(most, connections(cores, ranks, latency_s))
+
+
+def connections(cores: int, ranks: int, latency_s: float) -> int:
+    """For each of a node's ranks."""
     per_core = _NEARBY_CONNECTIONS_PER_CORE if latency_s < _NEARBY_S else _CONNECTIONS_PER_CORE
     on_node = min(_MOST_CONNECTIONS_PER_NODE, per_core * cores)
-    most = _MOST_CONNECTIONS // 2 if manifest.buffers_reads else _MOST_CONNECTIONS
-    return max(_FEWEST_CONNECTIONS, min(most, on_node // ranks))
+    return max(_FEWEST_CONNECTIONS, min(_MOST_CONNECTIONS, on_node // ranks))
 
 
 def request_bytes(manifest: Manifest, load: int, concurrency: int, config: Config) -> int:

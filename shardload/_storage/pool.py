@@ -1,7 +1,7 @@
 """The kept-alive connections to one origin, spread over its addresses."""
 
-import contextlib
 import errno
+import functools
 import http.client
 import threading
 import time
@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardload._base.errors import ShardloadError
+from shardload._base.threads import ThreadPool
 from shardload._storage import tls
 from shardload._storage.addresses import Addresses
 from shardload._storage.connection import Address, Connection, Endpoint
@@ -37,7 +38,7 @@ class Pool:
         self._addresses = Addresses(peer.host, peer.port)
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
-        self._warmers: list[threading.Thread] = []
+        self._warmers: ThreadPool | None = None
         self._is_interrupted = False
         self._lock = threading.Lock()
 
@@ -139,19 +140,17 @@ class Pool:
 
     def warm_up(self, count: int) -> None:
         """Open connections in the background, until there are `count`."""
-        for _ in range(min(_WARMING_THREADS, count - self._size())):
-            thread = threading.Thread(target=self._warm, args=(count,), name="shardload-connect")
-            self._warmers.append(thread)
-            thread.start()
+        if self._warmers is None:
+            self._warmers = ThreadPool(_WARMING_THREADS, "shardload-connect")
+        for _ in range(count):
+            self._warmers.submit(functools.partial(self._open_spare, count))
 
-    def _size(self) -> int:
+    def _open_spare(self, count: int) -> None:
+        """A failure stays in its future. A read will meet it too, and say what is wrong."""
         with self._lock:
-            return self._addresses.connections.total()
-
-    def _warm(self, count: int) -> None:
-        with contextlib.suppress(*NETWORK_ERRORS, ShardloadError):  # a read will say what is wrong
-            while self._size() < count:
-                self._keep(self.open(_WARMING_TIMEOUT_S))
+            is_wanted = self._addresses.connections.total() < count
+        if is_wanted:
+            self._keep(self.open(_WARMING_TIMEOUT_S))
 
     def interrupt(self) -> None:
         """End every wait, now and from now on."""
@@ -162,8 +161,8 @@ class Pool:
 
     def close(self) -> None:
         self.interrupt()
-        for thread in self._warmers:
-            thread.join()
+        if self._warmers:
+            self._warmers.close()
         with self._lock:
             idle, self._idle = self._idle, []
         for connection in idle:

@@ -1,9 +1,13 @@
 """Bytes over a socket that never blocks: as they are, or through Python's own TLS."""
 
+import ctypes
 import select
 import socket
 import ssl
 from collections.abc import Callable
+
+# It keeps the interpreter lock, or a busy thread would delay each of dozens of closes by 5 ms.
+_close = ctypes.PyDLL(None)["close"]
 
 
 class Stream:
@@ -39,7 +43,7 @@ class Stream:
         return count
 
     def close(self) -> None:
-        self._sock.close()
+        _close(self._sock.detach())
 
 
 class PythonTlsStream(Stream):

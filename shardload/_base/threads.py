@@ -1,0 +1,112 @@
+"""A pool of threads that starts and ends quickly beside a thread that hogs the interpreter."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Task = tuple[Future[Any], Callable[[], Any]]
+
+
+class ThreadPool:
+    """Tasks start in order, on up to `limit` threads. Always `close`.
+
+    ThreadPoolExecutor starts, wakes and ends its threads one after another, and beside a busy
+    thread each step waits 5 ms for the interpreter lock. Here many take that step at once.
+    """
+
+    def __init__(self, limit: int, name: str) -> None:
+        self._limit, self._name = limit, name
+        self._tasks: deque[_Task] = deque()
+        self._workers: list[threading.Thread] = []
+        self._sleepers: list[SimpleQueue[None]] = []
+        self._unfinished = 0
+        self._is_closed = False
+        self._lock = threading.Lock()
+        # So that `submit` never waits for a thread to start.
+        self._needs_workers: SimpleQueue[bool] = SimpleQueue()
+        self._starter = threading.Thread(target=self._start_workers, name=name, daemon=True)
+        self._starter.start()
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("the pool is closed")
+            self._tasks.append((future, task))
+            self._unfinished += 1
+            if self._sleepers:
+                self._sleepers.pop().put(None)
+            elif len(self._workers) < self._limit:
+                self._needs_workers.put(True)
+        return future
+
+    def _start_workers(self) -> None:
+        while self._needs_workers.get():
+            while self._start_worker():
+                pass
+            if self._tasks and not self._workers:  # the system has no thread to spare
+                self._work()
+
+    def _start_worker(self) -> bool:
+        with self._lock:
+            if self._is_closed or len(self._workers) >= min(self._limit, self._unfinished):
+                return False
+            worker = threading.Thread(target=self._work, name=self._name, daemon=True)
+            self._workers.append(worker)
+        try:
+            worker.start()
+        except RuntimeError:  # the threads that exist do the work
+            with self._lock:
+                self._workers.remove(worker)
+            return False
+        return True
+
+    def _work(self) -> None:
+        self._start_worker()
+        alarm: SimpleQueue[None] = SimpleQueue()
+        while self._run_next(alarm):
+            pass
+
+    def _run_next(self, alarm: SimpleQueue[None]) -> bool:
+        """A call of its own, so that a sleeping thread holds on to no task's tensors."""
+        with self._lock:
+            if self._is_closed:
+                return False
+            if not (next_task := self._tasks.popleft() if self._tasks else None):
+                self._sleepers.append(alarm)
+        if next_task is None:
+            alarm.get()
+            return True
+        future, task = next_task
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+        with self._lock:
+            self._unfinished -= 1
+        return True
+
+    def cancel(self) -> None:
+        """Drop the tasks that have not started, and take no more."""
+        with self._lock:
+            self._is_closed = True
+            dropped, self._tasks = self._tasks, deque()
+            while self._sleepers:
+                self._sleepers.pop().put(None)
+        self._needs_workers.put(False)
+        for future, _ in dropped:
+            future.cancel()
+
+    def close(self) -> None:
+        """Cancel, and wait for the tasks that are running."""
+        self.cancel()
+        self._starter.join()
+        # Each is started by one before it, so it has started by the time that it is joined.
+        for worker in self._workers.copy():
+            if worker.ident is not None:
+                worker.join()

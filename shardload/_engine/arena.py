@@ -1,0 +1,61 @@
+"""Memory in huge pages: faulting in ordinary pages costs more than the read itself."""
+
+import contextlib
+import ctypes
+import mmap
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+from shardload._base.config import MIB
+
+_HUGE_PAGE = 2 * MIB
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
+_POPULATE_STEP = 4 * MIB
+# Not mmap.madvise, which keeps the interpreter lock.
+_madvise = ctypes.CDLL(None)["madvise"]
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def footprint(nbytes: int) -> int:
+    """The most that `Arena.take` uses up for this many bytes."""
+    return nbytes + mmap.PAGESIZE
+
+
+class Arena:
+    """One mapping, handed out from its start."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._map = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self._at = -self._address % _HUGE_PAGE
+        self._stop = self._at + nbytes
+        if nbytes >= _HUGE_PAGE:
+            with contextlib.suppress(OSError, AttributeError):  # not every kernel has them
+                self._map.madvise(mmap.MADV_HUGEPAGE, self._at, nbytes)
+
+    def take(self, nbytes: int, page_offset: int) -> memoryview | None:
+        """Memory that starts this far into a page; None if there is no room."""
+        start = self._at + (page_offset - self._at) % mmap.PAGESIZE
+        if start + nbytes > self._stop:
+            return None
+        self._at = start + nbytes
+        memory = memoryview(self._map)[start : self._at]
+        # One tensor that is kept must not hold on to the pages of all the others.
+        first, last = start + -start % mmap.PAGESIZE, self._at - self._at % mmap.PAGESIZE
+        if first < last:
+            release = partial(self._map.madvise, mmap.MADV_DONTNEED, first, last - first)
+            weakref.finalize(memory, release).atexit = False
+        return memory
+
+    def populate(self, is_wanted: Callable[[], bool]) -> None:
+        """Fault the pages in, from the start, for as long as that is wanted."""
+        for at in range(self._at, self._stop, _POPULATE_STEP):
+            step = min(_POPULATE_STEP, self._stop - at)
+            if not is_wanted() or _madvise(self._address + at, step, _MADV_POPULATE_WRITE):
+                return
+
+    def close(self) -> None:
+        """Give back what was not taken."""
+        unused, self._stop = self._at + -self._at % mmap.PAGESIZE, self._at
+        self._map.madvise(mmap.MADV_DONTNEED, unused)
