@@ -107,7 +107,7 @@ def load(
 
 def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tuple[Any, Report]:
     if isinstance(job.source, HeadStartSource):
-        job.source.reserves_memory = not mmap and _keeps_all_on_cpu(job, map_location)
+        job.source.expect_load(reserves_memory=not mmap and _keeps_all_on_cpu(job, map_location))
     manifest = job.read_manifest()
     selected, name = job.select(manifest), manifest.uri
     share = share_of(selected, 1, 0)

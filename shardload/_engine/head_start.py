@@ -23,20 +23,23 @@ _ROUND_TRIPS = 3
 
 
 class HeadStartSource(Source):
-    """Gets ready as soon as it sees a large file."""
+    """After `expect_load`, it gets ready as soon as it sees a large file."""
 
     def __init__(self, location: Location, config: Config) -> None:
         super().__init__(location, config)
-        # Set it before the manifest is read, if the tensors are likely to fill the CPU's memory.
-        self.reserves_memory = False
+        self._expects_load = self._reserves_memory = False
         self._reserve: Arena | None = None
         self._preparer: threading.Thread | None = None
         self._has_begun = threading.Lock()
 
+    def expect_load(self, *, reserves_memory: bool = False) -> None:
+        """Call before the manifest is read. Reserve memory only if `take_reserve` will follow."""
+        self._expects_load, self._reserves_memory = True, reserves_memory
+
     def stat(self, path: str, head_bytes: int, *, for_checksum: bool = False) -> tuple[File, bytes]:
         began = time.perf_counter()
         file, head = super().stat(path, head_bytes, for_checksum=for_checksum)
-        is_useful = self.reserves_memory or not self.store.is_local
+        is_useful = self._reserves_memory or (self._expects_load and not self.store.is_local)
         if is_useful and file.size >= _LEAST_BYTES and self._has_begun.acquire(blocking=False):
             arguments = file.size, (time.perf_counter() - began) / _ROUND_TRIPS
             preparer = threading.Thread(None, self._prepare, "shardload-prepare", arguments)
@@ -48,14 +51,14 @@ class HeadStartSource(Source):
         if not self.store.is_local:
             count = self.config.concurrency or tuning.connections(this_node().cores, 1, latency_s)
             self.store.warm_up(min(count, nbytes // MIB))
-        if self.reserves_memory:
+        if self._reserves_memory:
             spare = (free_bytes(CPU) or 0) // 4
             with contextlib.suppress(OSError):  # allocating the tensors will say what is wrong
                 self._reserve = Arena(min(nbytes, _MOST_RESERVED_BYTES, spare))
-                self._reserve.populate(lambda: self.reserves_memory)
+                self._reserve.populate(lambda: self._reserves_memory)
 
     def take_reserve(self) -> Arena | None:
-        self.reserves_memory = False
+        self._reserves_memory = False
         if self._preparer:
             self._preparer.join()
         reserve, self._reserve = self._reserve, None
