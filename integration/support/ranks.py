@@ -10,6 +10,12 @@ from ray import cloudpickle
 
 _TIMEOUT_S = 180
 
+# Ranks are forked from a process that has done the slow imports once.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["ray.cloudpickle", "s3fs", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+)
+
 
 def _serve(rank, size, rendezvous, pipe):
     import torch
@@ -32,12 +38,11 @@ class Ranks:
     def __init__(self, size):
         self.size, self.is_broken = size, False
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
         for rank in range(size):
-            ours, theirs = context.Pipe()
+            ours, theirs = _context.Pipe()
             arguments = rank, size, f"{self._folder.name}/rendezvous", theirs
-            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardload._base.errors import WorldError
+from shardload._base.pausing import gc_paused
 from shardload._base.text import printable
 from shardload._distributed.channel import MEETING_S, Array, Channel, Tally
 from shardload._distributed.devices import CPU, Device
@@ -72,9 +73,11 @@ class GroupChannel(Channel):
         return [] if self.rank else [value, *map(pickle.loads, found[1:])]
 
     def broadcast(self, value: T) -> T:
-        data = b"" if self.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        with gc_paused():
+            data = b"" if self.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         found = self._step(lambda: self._broadcast(data, 0))[1]
-        return pickle.loads(found) if self.rank else value
+        with gc_paused():
+            return pickle.loads(found) if self.rank else value
 
     def from_leader(self, action: Callable[[], T]) -> T:
         with self.sharing_errors():

@@ -1,0 +1,113 @@
+"""What a session does when a record fails its check, with the fault put just where it is wanted."""
+
+import io
+import itertools
+import zipfile
+
+import pytest
+import torch
+
+import shardload
+from shardload import Config
+from shardload._storage.source import RangeReader
+from tests.support.cases import flip, save
+from tests.support.compare import assert_same, raw
+
+# The record lies between the two ends of the file, which are read for the manifest.
+SAVED = {name: torch.full((200_000,), n + 0.5) for n, name in enumerate("abc")}
+MIDDLE = raw(SAVED["b"][:64])
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """`spoil(change)` lets `change(reader, buffer)` alter the bytes of every read."""
+    fill = RangeReader.fill
+
+    def install(change):
+        def spoiled(self, buffer):
+            fill(self, buffer)
+            change(self, buffer)
+
+        monkeypatch.setattr(RangeReader, "fill", spoiled)
+
+    return install
+
+
+def test_a_record_that_never_reads_the_same_twice_uses_up_the_retries(spoil):
+    counter = itertools.count(1)
+
+    def differently(_, buffer):
+        if (at := bytes(buffer).find(MIDDLE)) >= 0:
+            buffer[at] = next(counter)
+
+    spoil(differently)
+    with pytest.raises(shardload.IncompleteLoadError, match=r"'b'.*not the same twice in 4 reads"):
+        shardload.load(io.BytesIO(save(SAVED)), config=Config(retries=3))
+
+
+def test_a_repair_asks_for_another_range_than_the_one_that_a_cache_got_wrong(bucket, spoil):
+    bad_ranges = []
+
+    def remembering(reader, buffer):
+        if (at := bytes(buffer).find(MIDDLE)) >= 0:
+            if not bad_ranges or ranges[-1] == bad_ranges[0]:
+                bad_ranges.append(ranges[-1])
+                buffer[at] ^= 1
+
+    ranges = []
+    bucket.intercept = lambda request: ranges.append(request.headers["Range"])
+    bucket.put("x.pt", SAVED)
+    spoil(remembering)
+    loaded = shardload.load(**bucket.at("x.pt", "http"), include="b", config=Config(concurrency=1))
+    assert_same(loaded, {"b": SAVED["b"]})
+    assert len(bad_ranges) == 1
+
+
+def test_a_saved_crc_that_arrived_wrong_is_corrected_from_the_directory(bucket, spoil):
+    path = bucket.put("x.pt", SAVED)
+    with zipfile.ZipFile(path) as archive:
+        [entry] = (info for info in archive.infolist() if info.filename.endswith("data/1"))
+    crc, once = entry.CRC.to_bytes(4, "little"), [True]
+
+    def in_the_first_directory(_, buffer):
+        data = bytes(buffer)
+        if b"PK\1\2" in data and (at := data.rfind(crc)) >= 0 and once and once.pop():
+            buffer[at] ^= 1
+
+    spoil(in_the_first_directory)
+    assert_same(shardload.load(**bucket.at("x.pt", "http")), SAVED)
+    assert not once
+
+
+def test_a_file_replaced_before_its_directory_is_read_again_is_not_called_corrupt(bucket):
+    bucket.put("x.pt", flip(save(SAVED), MIDDLE))
+    starts = []
+
+    def replace_at_the_second_reading(request):
+        starts.append(request.headers["Range"].startswith("bytes=0-"))
+        if starts[-1] and sum(starts) == 2:
+            bucket.put("x.pt", SAVED)
+
+    bucket.intercept = replace_at_the_second_reading
+    with pytest.raises(shardload.SourceChangedError):
+        shardload.load(**bucket.at("x.pt", "http"), include="b")
+
+
+def test_a_header_that_contradicts_the_directory_is_damage():
+    data = save(SAVED)
+    at = data.rindex(b"PK\3\4", 0, data.index(MIDDLE))
+    with pytest.raises(shardload.CorruptCheckpointError, match=r"header that contradicts.*'b'"):
+        shardload.load(io.BytesIO(data[:at] + b"XX" + data[at + 2 :]))
+
+
+def test_a_deflated_record_that_ends_early_is_damage_even_without_checksums():
+    packed = io.BytesIO()
+    with (
+        zipfile.ZipFile(io.BytesIO(save(SAVED))) as plain,
+        zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        for name in plain.namelist():
+            archive.writestr(name, plain.read(name)[: -4 if name.endswith("data/1") else None])
+            archive.getinfo(name).file_size = plain.getinfo(name).file_size
+    with pytest.raises(shardload.CorruptCheckpointError, match=r"'b'"):
+        shardload.load(io.BytesIO(packed.getvalue()), checksum=False)
