@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import pathlib
 import random
 import signal
 import zlib
@@ -123,6 +124,16 @@ def in_actors(actors, function):
     import ray
 
     return ray.get([actor.__ray_call__.remote(function) for actor in actors])
+
+
+def test_a_finished_load_keeps_no_thread_or_connection_in_the_actors(actors, bucket):
+    def held(_):
+        tasks = pathlib.Path("/proc/self/task").glob("*/comm")
+        return [name for task in tasks if "gloo" in (name := task.read_text())]
+
+    bucket.put("x.pt", state())
+    with shardload.load_distributed(**bucket.at("x.pt"), world=actors, split="replicate") as loaded:
+        wait_until(lambda: loaded.map(held) == [[]] * 3, timeout_s=20)
 
 
 def test_an_async_actor(cluster, bucket):

@@ -49,10 +49,10 @@ def test_a_repair_asks_for_another_range_than_the_one_that_a_cache_got_wrong(buc
     bad_ranges = []
 
     def remembering(reader, buffer):
-        if (at := bytes(buffer).find(MIDDLE)) >= 0:
-            if not bad_ranges or ranges[-1] == bad_ranges[0]:
-                bad_ranges.append(ranges[-1])
-                buffer[at] ^= 1
+        at = bytes(buffer).find(MIDDLE)
+        if at >= 0 and bad_ranges[:1] in ([], ranges[-1:]):
+            bad_ranges.append(ranges[-1])
+            buffer[at] ^= 1
 
     ranges = []
     bucket.intercept = lambda request: ranges.append(request.headers["Range"])
@@ -95,7 +95,7 @@ def test_a_file_replaced_before_its_directory_is_read_again_is_not_called_corrup
 
 def test_a_header_that_contradicts_the_directory_is_damage():
     data = save(SAVED)
-    at = data.rindex(b"PK\3\4", 0, data.index(MIDDLE))
+    at = data.index(b"data/1")
     with pytest.raises(shardload.CorruptCheckpointError, match=r"header that contradicts.*'b'"):
         shardload.load(io.BytesIO(data[:at] + b"XX" + data[at + 2 :]))
 

@@ -13,7 +13,13 @@ _TIMEOUT_S = 180
 # Ranks are forked from a process that has done the slow imports once.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["ray.cloudpickle", "s3fs", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+    [
+        "ray.cloudpickle",
+        "s3fs",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+    ]
 )
 
 

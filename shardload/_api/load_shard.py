@@ -94,7 +94,8 @@ def _load(channel: Channel, job: Job, split: Split, device: Device) -> Shard:
     selected, place = job.select(manifest), this_device(manifest.uri, device)
     share = share_of(selected, channel.size, channel.rank, split)
     places = [place] * len(share.demand.targets)
-    allocation = Allocation(manifest.uri, share.demand, places, job.cache_use(manifest))
+    use = job.cache_use(manifest)
+    allocation = Allocation(manifest.uri, share.demand, places, use, aligned_to=manifest)
     report = collective.fill(channel, job, manifest, allocation, selected.skipped, str(place))
     # `extra` is built when it is first used, and the allow-list may have changed by then.
     resolver = Resolver(manifest.uri, job.reading.weights_only).snapshot(manifest.globals)

@@ -81,7 +81,7 @@ class GroupChannel(Channel):
 
     def from_leader(self, action: Callable[[], T]) -> T:
         with self.sharing_errors():
-            running = _in_thread(action) if self.rank == 0 else None
+            running = in_thread(action) if self.rank == 0 else None
             result: Any = None
             while True:
                 if running and wait([running], MEETING_S).done:
@@ -121,7 +121,7 @@ class GroupChannel(Channel):
         error: BaseException | None = None,
     ) -> tuple[Tally, T]:
         """In a thread, so that Ctrl-C cannot come between the vote and its payload."""
-        step = _in_thread(lambda: self._vote_and_send(payload, own, error))
+        step = in_thread(lambda: self._vote_and_send(payload, own, error))
         try:
             return step.result()
         except BaseException as raised:
@@ -210,7 +210,7 @@ def device_of_group(kind: str, bound: torch.device | None, device: Device) -> to
     return this_device("the process group", device if is_named else kind)
 
 
-def _in_thread(action: Callable[[], T]) -> Future[T]:
+def in_thread(action: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
     def run() -> None:

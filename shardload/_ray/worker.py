@@ -1,7 +1,7 @@
 """The functions that a driver calls in an actor. Each takes the actor's instance first."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from shardload._base.errors import ShardloadError, WorldError
 from shardload._base.text import printable
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
-from shardload._distributed.group_channel import GroupChannel
+from shardload._distributed.group_channel import GroupChannel, in_thread
 from shardload._distributed.node import this_device, this_node
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
@@ -23,7 +23,7 @@ from shardload._engine.report import Report
 from shardload._engine.session import Session
 from shardload._engine.shard import Shard
 from shardload._planning.selection import Selected
-from shardload._ray import group
+from shardload._ray.rendezvous import Entries, Rendezvous
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.work import Share, Slot, Target
@@ -59,12 +59,9 @@ class Status(NamedTuple):
 
 @dataclass
 class _Load:
-    """It outlives a lost peer, so that only the peer's own bytes have to be read again."""
-
     selected: Selected
     share: Share
     allocation: Allocation
-    session: Session
     shard: Shard | None = None
 
 
@@ -77,7 +74,8 @@ class _Worker:
     resources: ExitStack = field(default_factory=ExitStack)
     connected: Job | None = None
     load: _Load | None = None
-    rendezvous: Any = None
+    session: Session | None = None  # it outlives a lost peer, and so do its reads
+    rendezvous: Rendezvous | None = None
     channel: Channel = field(default_factory=Channel)
     running: Future[Report] | None = None
 
@@ -127,47 +125,55 @@ def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: Sha
             ) from None
     share = share_of(selected, size, worker.rank)
     devices = [worker.device] * len(share.demand.targets)
-    allocation = Allocation(manifest.uri, share.demand, devices, job.cache_use(manifest))
-    session = worker.resources.enter_context(Session(job, manifest, allocation.devices))
-    worker.load = _Load(selected, share, allocation, session)
+    use = job.cache_use(manifest)
+    allocation = Allocation(manifest.uri, share.demand, devices, use, aligned_to=manifest)
+    worker.session = worker.resources.enter_context(Session(job, manifest, allocation.devices))
+    worker.load = _Load(selected, share, allocation)
 
 
-def listen(_: Any, worker: _Worker) -> group.Address:
-    worker.rendezvous, address = group.listen()
-    return address
+def meet(_: Any, worker: _Worker, entries: Entries, timeout_s: float) -> tuple[Entries, bool]:
+    """One step of making the group. Returns what the others must be told, and if it is made."""
+    if worker.rendezvous is None:
+        worker.rendezvous = Rendezvous(
+            worker.rank, worker.setup.world_size, worker.setup.job.config
+        )
+    unsent, joined = worker.rendezvous.relay(entries, timeout_s), worker.rendezvous.joined
+    if not joined.done():
+        return unsent, False
+    if isinstance(error := joined.exception(), RuntimeError):
+        cause = printable(str(error)[:200])
+        raise CutOff(f"rank {worker.rank} could not join the others ({cause})")
+    worker.channel = joined.result()
+    return unsent | worker.rendezvous.relay({}, 0), True
 
 
-def start(_: Any, worker: _Worker, address: group.Address | None) -> None:
-    """Join the others, and run the session in the background."""
-    if address is not None:
-        try:
-            size, config = worker.setup.world_size, worker.setup.job.config
-            worker.channel = group.connect(address, worker.rank, size, config)
-        except RuntimeError as error:
-            cause = printable(str(error)[:200])
-            raise CutOff(f"rank {worker.rank} could not join the others ({cause})") from None
-    pool = ThreadPoolExecutor(1, thread_name_prefix="shardload")
-    load, device = worker.loaded, str(worker.device)
-    worker.running = pool.submit(
-        collective.run, load.session, worker.channel, load.allocation, load.selected.skipped, device
+def start(_: Any, worker: _Worker) -> None:
+    """Run the session in the background."""
+    load, session, channel, device = worker.loaded, worker.session, worker.channel, worker.device
+    assert session is not None
+    worker.running = in_thread(
+        lambda: collective.run(
+            session, channel, load.allocation, load.selected.skipped, str(device)
+        )
     )
-    pool.shutdown(wait=False)
 
 
 def poll(_: Any, worker: _Worker, timeout_s: float) -> Status:
-    assert worker.running is not None
+    assert worker.running is not None and worker.session is not None
     if not wait([worker.running], timeout_s).done:
-        progress = worker.loaded.session.progress
+        progress = worker.session.progress
         return Status(False, progress.done, progress.total, None)
     error = worker.running.exception()
     if error and isinstance(worker.channel, GroupChannel) and worker.channel.is_cut_off:
         raise CutOff(str(error))
-    report, total = worker.running.result(), worker.loaded.session.progress.total
+    report, total = worker.running.result(), worker.session.progress.total
     return Status(True, total, total, None if worker.rank else report)
 
 
 def leave_group(_: Any, worker: _Worker) -> None:
     """End the session's run. Its reads of this rank's own bytes go on."""
+    if worker.rendezvous is not None:
+        worker.rendezvous.close()
     if worker.running is not None:
         if not worker.running.done() and isinstance(worker.channel, GroupChannel):
             worker.channel.hang_up()
@@ -176,10 +182,11 @@ def leave_group(_: Any, worker: _Worker) -> None:
 
 
 def _end_load(worker: _Worker) -> None:
-    if worker.load and worker.running and not worker.running.done():
-        worker.loaded.session.interrupt()
+    if worker.session and worker.running and not worker.running.done():
+        worker.session.interrupt()
     leave_group(None, worker)
     worker.resources.close()
+    worker.session = None
 
 
 def hand_over(actor: Any, worker: _Worker, resolver: Resolver, report: Report) -> None:

@@ -19,6 +19,7 @@ from shardload._engine.report import Report
 from shardload._planning.selection import Selected
 from shardload._ray import internals, worker
 from shardload._ray.actors import actors_for
+from shardload._ray.rendezvous import Entries
 from shardload._ray.worker import CutOff, Failure, Setup, ShareOf
 from shardload._rebuild.resolver import Resolver
 
@@ -91,11 +92,17 @@ class RayWorld:
         ranks.clear()
 
     def _run(self, progress: Progress) -> Report:
-        address = self._await({0: self.call(0, worker.listen)})[0] if self.size > 1 else None
-        self._ask_all(worker.start, address)
+        # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
+        poll_s = max(0.1, self.size / 1000)
+        entries: Entries = {}
+        has_group = self.size == 1
+        while not has_group:
+            replies = self._ask_all(worker.meet, ray.put(entries), poll_s).values()
+            entries = {key: value for unsent, _ in replies for key, value in unsent.items()}
+            has_group = not entries and all(has_joined for _, has_joined in replies)
+        self._ask_all(worker.start)
         while True:
-            # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
-            statuses = self._ask_all(worker.poll, max(0.1, self.size / 1000))
+            statuses = self._ask_all(worker.poll, poll_s)
             progress.total = statuses[0].total_bytes
             progress.update(statuses[0].bytes_read)
             if all(status.is_done for status in statuses.values()):

@@ -1,0 +1,89 @@
+"""Makes a private gloo group among the actors of a load. It leaves their default group alone."""
+
+import datetime
+import os
+import threading
+from typing import Any
+
+import torch.distributed as dist
+
+from shardload._base import torch_internals
+from shardload._base.config import Config
+from shardload._distributed.devices import CPU
+from shardload._distributed.group_channel import GroupChannel, in_thread
+
+Entries = dict[str, bytes]
+
+
+class _RelayedStore(dist.Store):
+    """The driver carries its entries between the actors.
+
+    Torch's TCPStore would need a port of its own, a DNS query from each rank, and a request from
+    each rank for each other one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.changed = threading.Condition()
+        self.known: Entries = {}
+        self.unsent: Entries = {}
+        self.awaited: list[str] = []
+        self.is_closed = False
+
+    def set(self, key: str, value: Any) -> None:
+        with self.changed:
+            self.known[key] = self.unsent[key] = bytes(value)
+
+    def wait(self, keys: list[str], *_: Any) -> None:
+        with self.changed:
+            self.awaited = keys
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: self.is_closed or not self.is_waiting())
+            if self.is_closed:
+                raise RuntimeError("the load was abandoned")
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self.known[key]
+
+    def is_waiting(self) -> bool:
+        return any(key not in self.known for key in self.awaited)
+
+
+class Rendezvous:
+    """Call `relay` on every rank, with what all gave in the call before, until each has joined."""
+
+    def __init__(self, rank: int, size: int, config: Config) -> None:
+        self._store = _RelayedStore()
+        self.joined = in_thread(lambda: self._join(rank, size, config))
+        self.joined.add_done_callback(lambda _: self._tell({}))
+
+    def relay(self, entries: Entries, timeout_s: float) -> Entries:
+        store = self._store
+        self._tell(entries)
+        with store.changed:
+            store.changed.wait_for(lambda: self.joined.done() or store.is_waiting(), timeout_s)
+            unsent, store.unsent = store.unsent, {}
+        return unsent
+
+    def close(self) -> None:
+        self._store.is_closed = True
+        self._tell({})
+
+    def _tell(self, entries: Entries) -> None:
+        with self._store.changed:
+            self._store.known |= entries
+            self._store.changed.notify_all()
+
+    def _join(self, rank: int, size: int, config: Config) -> GroupChannel:
+        import ray  # only now, so that naming DistributedCheckpoint does not import it
+
+        timeout = datetime.timedelta(seconds=config.world_timeout_s)
+        if os.environ.get("GLOO_SOCKET_IFNAME"):
+            group = dist.ProcessGroupGloo(self._store, rank, size, timeout)
+        else:  # gloo would go by the host's name, which other nodes may not be able to reach
+            host = ray.util.get_node_ip_address()
+            group = torch_internals.gloo_group_on(host, self._store, rank, size, timeout)
+        # It is the driver that notices a stuck worker, and knows which one it is.
+        group.set_timeout(datetime.timedelta(seconds=2 * config.worker_timeout_s))
+        return GroupChannel(group, CPU)
