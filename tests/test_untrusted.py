@@ -14,6 +14,7 @@ import shardload
 from shardload._formats.pickles.machine import Machine
 from tests.support import samples
 from tests.support.cases import CASES, change, rezip, save
+from tests.support.compare import assert_same
 from tests.support.mutations import Mutator
 
 
@@ -141,8 +142,12 @@ def test_a_raised_max_nesting_outlasts_the_recursion_limit():
     depth, config = 5000, shardload.Config(max_nesting=6000)
     pair = save([torch.ones(2), torch.zeros(1)])
     data = change(pair, "data.pkl", lambda pickled: pickled[:-1] + b"\x85" * depth + b".")
-    [first, _] = shardload.inspect(io.BytesIO(data), config=config).tensors
+    [first, second] = shardload.inspect(io.BytesIO(data), config=config).tensors
     assert first == "0." * depth + "0"
+    loaded = load(data, config=config, exclude=second)
+    for _ in range(depth):
+        [loaded] = loaded
+    assert_same(loaded, [torch.ones(2), None])
 
 
 def test_lengths_that_the_file_does_not_back():

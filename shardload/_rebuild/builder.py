@@ -1,6 +1,6 @@
 """Turns the inert tree into the saved object. The only place where a pickle's calls are made."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from shardload._base.text import printable
 from shardload._rebuild.bounds import stays_in_bounds
 from shardload._rebuild.resolver import Resolver
 from shardload._types import tree
+from shardload._types.recursion import Recursive, evaluate
 from shardload._types.tree import Call, Dense, Global, Tiled, View
 from shardload._types.work import Slot
 
-_NODES = frozenset({*tree.BRANCHES, View, Tiled, Global})
+_UNBUILT = object()
 
 
 class Builder:
@@ -43,38 +44,50 @@ class Builder:
         self._roots.append(node)
         try:
             with torch_internals.rebuilding_on(self._map_location):
-                return self._build(node)
+                return evaluate(self._build_all([node]))[0]
         except ShardloadError:
             raise
         except Exception as error:
             cause = printable(f"{type(error).__name__}: {error}"[:300])
             raise damaged(self._resolver.name, f"an object cannot be rebuilt ({cause})") from error
 
-    def _build(self, node: Any) -> Any:
+    def _at_once(self, node: Any) -> Any:
+        """A leaf, or a branch that was built before; otherwise `_UNBUILT`."""
         kind = type(node)
-        if kind not in _NODES:
-            return node
-        if kind is Global:
-            return self._resolver.find(node)
-        made, key = self._made, id(node)
-        if key in made:
-            return made[key]
+        if kind in tree.BRANCHES:
+            return () if kind is tuple and not node else self._made.get(id(node), _UNBUILT)
         if kind is View or kind is Tiled:
-            made[key] = self._tensor(node)
-        elif kind is Call:
-            self._call(node)
+            if (key := id(node)) not in self._made:
+                self._made[key] = self._tensor(node)
+            return self._made[key]
+        return self._resolver.find(node) if kind is Global else node
+
+    def _build_all(self, nodes: Iterable[Any]) -> Recursive[list[Any]]:
+        built = []
+        for node in nodes:
+            value = self._at_once(node)
+            built.append((yield self._branch(node)) if value is _UNBUILT else value)
+        return built
+
+    def _branch(self, node: Any) -> Recursive[Any]:
+        made, key, kind = self._made, id(node), type(node)
+        if kind is Call:
+            yield from self._call(node)
         elif kind is dict:
-            self._set_items(made.setdefault(key, {}), node)
+            yield from self._set_items(made.setdefault(key, {}), node)
         elif kind is list:
-            made.setdefault(key, []).extend(map(self._build, node))
+            made.setdefault(key, []).extend((yield from self._build_all(node)))
         else:  # a cycle may have built it meanwhile
-            made.setdefault(key, kind(map(self._build, node)))
+            made.setdefault(key, kind((yield from self._build_all(node))))
         return made[key]
 
-    def _set_items(self, target: Any, items: dict[Any, Any]) -> None:
-        build = self._build
-        for key, value in items.items():
-            target[key if type(key) is str else build(key)] = build(value)
+    def _set_items(self, target: Any, items: dict[Any, Any]) -> Recursive[None]:
+        at_once = self._at_once
+        for key, node in items.items():
+            if type(key) is not str:
+                [key] = yield from self._build_all([key])
+            value = at_once(node)
+            target[key] = (yield self._branch(node)) if value is _UNBUILT else value
 
     def _tensor(self, node: Dense) -> Any:
         index, dtype, (offset, shape, stride), bits = self._slots[node]
@@ -101,9 +114,11 @@ class Builder:
             tensor.requires_grad_()
         return tensor
 
-    def _call(self, call: Call) -> None:
-        func, args = self._build(call.func), [self._build(arg) for arg in call.args]
-        keywords = {name: self._build(value) for name, value in (call.kwargs or {}).items()}
+    def _call(self, call: Call) -> Recursive[None]:
+        func, *args = yield from self._build_all((call.func, *call.args))
+        keywords: dict[str, Any] = {}
+        if call.kwargs:
+            yield from self._set_items(keywords, call.kwargs)
         if id(call) in self._made:
             return
         made: Any
@@ -115,18 +130,19 @@ class Builder:
         if call.path in (tree.SPARSE, tree.NESTED) and not stays_in_bounds(made):
             raise damaged(self._resolver.name, "a sparse or nested tensor points outside itself")
         if call.elements:
-            elements = [self._build(element) for element in call.elements]
+            elements = yield from self._build_all(call.elements)
             if hasattr(made, "extend"):
                 made.extend(elements)
             else:
                 for element in elements:
                     made.append(element)
-        self._set_items(made, call.items or {})
+        if call.items:
+            yield from self._set_items(made, call.items)
         for state in call.states:
             self._resolver.require_state_allowed(made)
-            _set_state(made, self._build(state))
-        for effect in call.after:
-            self._build(effect)
+            _set_state(made, *(yield from self._build_all([state])))
+        if call.after:
+            yield from self._build_all(call.after)
 
 
 def _set_state(instance: Any, state: Any) -> None:
