@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardload
-from tests.support import sharded_folders
+from tests.support import samples, sharded_folders
 from tests.support.compare import assert_same
 
 pytestmark = pytest.mark.xdist_group("sharded-folders")
@@ -48,6 +48,57 @@ def test_it_equals_the_unsharded_state(kind, root, bucket):
     filled = blank(weights)
     shardload.load_into(filled, root / kind)
     assert_equal(filled, weights)
+
+
+@pytest.fixture(scope="module")
+def folders(root):
+    """By path, the flat state of one folder of each family."""
+    state = {f"w{n}": torch.rand(7 + n % 3, 5) for n in range(70)}
+    found = {samples.write(kind, root / kind, state): state for kind in ("zero2", "zero3")}
+    # So many pieces are predicted, and the last one is not as predicted.
+    mispredicted = state | {"transposed": torch.rand(5, 7).t()}
+    found[samples.write("dcp", root / "predicted", state)] = state
+    found[samples.write("dcp", root / "mispredicted", mispredicted)] = mispredicted
+    kinds = ("dtensors", "meshes", "dcp-hf-indexed")
+    return found | {root / kind: dict(torch.load(root / f"{kind}.pt")) for kind in kinds}
+
+
+def test_they_load_on_a_process_group_of_another_size(folders, ranks):
+    def check(folders):
+        import torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+        mesh = init_device_mesh("cpu", (2,))
+        for path, want in folders.items():
+            streamed = dict(shardload.stream(path, group=dist.group.WORLD))
+            assert_same(dict(sorted(streamed.items())), dict(sorted(want.items())), layout=False)
+            columns = {
+                name: distribute_tensor(
+                    t * 0, mesh, [Shard(t.dim() - 1) if t.dim() else Replicate()]
+                )
+                for name, t in want.items()
+            }
+            shardload.load_into(columns, path)
+            assert_same({n: t.full_tensor() for n, t in columns.items()}, want, layout=False)
+        return len(folders)
+
+    assert ranks(2).run(check, folders) == [7, 7]
+
+
+@pytest.mark.parametrize("split", ["records", "rows"])
+def test_they_load_on_ray(split, folders, actors):
+    for path, want in folders.items():
+        with shardload.load_distributed(path, actors, split=split) as checkpoint:
+            assert_equal(checkpoint.gather(), want)
+
+
+def test_an_optimizer_resumes_from_its_ranks_files(root):
+    model = sharded_folders.network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    pattern = root / "dtensors" / "optim_world_size_3_rank_*.pt"
+    shardload.load_into(model, root / "dtensors", optimizer=optimizer, optimizer_uri=pattern)
+    assert_equal(optimizer.state_dict()["state"], torch.load(root / "optimizer.pt")["state"])
 
 
 def test_tied_dtensors_stay_tied(root):

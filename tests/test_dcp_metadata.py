@@ -13,7 +13,7 @@ from shardload._storage.location import Location
 from shardload._types.manifest import CRC_TRAILER_BYTES
 from tests.support import samples
 from tests.support.compare import assert_same
-from tests.support.samples import weights
+from tests.support.samples import by_name, weights
 
 
 def test_a_distributed_checkpoint_keeps_its_nesting(tmp_path):
@@ -60,6 +60,16 @@ def test_no_flipped_bit_in_the_metadata_gives_a_wrong_tensor(tmp_path):
     assert 0 < accepted < 4 * len(intact)
 
 
+def test_two_names_cannot_have_one_stored_piece(tmp_path):
+    path = samples.write("dcp", tmp_path, {"a": torch.zeros(2), "b": torch.ones(2)}) / ".metadata"
+    metadata = pickle.loads(path.read_bytes())
+    first, second = metadata.storage_data.values()
+    second.offset = first.offset
+    path.write_bytes(pickle.dumps(metadata))
+    with pytest.raises(shardload.CorruptCheckpointError, match="items overlap"):
+        shardload.load(tmp_path)
+
+
 def where_tensors_are(manifest):
     return {
         info.path: (info.dtype, info.node.region, manifest.records[info.node.record])
@@ -96,6 +106,17 @@ def test_predictions_equal_what_torch_wrote(tmp_path):
         assert int.from_bytes(data[end - 4 : end], "little") == theirs.crc
 
 
+def test_8000_pieces_in_8_files_take_under_100_requests(bucket):
+    state = {f"layers.{n}.weight": torch.rand(33, 64 + n % 5) for n in range(8000)}
+    samples.dcp_writer(thread_count=8)(bucket.folder / "step", state)
+    stored = [path.stat().st_size for path in bucket.folder.glob("step/*")]
+    assert len(stored) == 9
+    assert_same(shardload.load(**bucket.at("step")), state)
+    counts = bucket.take_counts()
+    assert counts["requests"] <= 100
+    assert counts["bytes"] <= 1.02 * sum(stored)
+
+
 def test_pieces_like_a_permuted_sample_are_not_predicted(tmp_path):
     filters = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     state = {str(n): filters + n for n in range(70)}
@@ -106,6 +127,11 @@ def test_pieces_like_a_permuted_sample_are_not_predicted(tmp_path):
 def test_a_piece_that_breaks_the_pattern_still_loads(tmp_path):
     state = {str(n): torch.rand(4, 4) for n in range(70)} | {"transposed": torch.rand(4, 4).t()}
     assert_same(shardload.load(samples.write("dcp", tmp_path, state)), state)
+    assert_same(by_name(dict(shardload.stream(tmp_path))), by_name(state), layout=False)
+    assert shardload.verify(tmp_path).checksum == "verified"
+    filled = {name: torch.zeros(4, 4) for name in state}
+    shardload.load_into(filled, tmp_path)
+    assert_same(filled, state, layout=False)
 
 
 def test_damage_to_a_predicted_piece_is_found(tmp_path):

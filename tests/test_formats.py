@@ -30,6 +30,7 @@ def test_every_format_works_through_every_call_from_every_store(kind, scheme, bu
     assert described == {name: (t.shape, t.dtype) for name, t in weights().items()}
     status = "verified" if kind in samples.WITH_CHECKSUMS else "unavailable"
     assert shardload.verify(**where).checksum == status
+    assert_same(by_name(dict(shardload.stream(**where))), weights())
     blank = {name: torch.zeros_like(tensor) for name, tensor in weights().items()}
     shardload.load_into(blank, **where)
     assert_same(blank, weights())

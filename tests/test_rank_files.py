@@ -116,7 +116,7 @@ def test_files_of_plain_tensors_are_not_joined(tmp_path):
 def test_the_allow_list_covers_what_is_kept(tmp_path):
     write_dtensors(tmp_path, weights(), args=lambda rank: argparse.Namespace(lr=1))
     with pytest.raises(shardload.UnsafeCheckpointError, match=r"refers to 'argparse\.Namespace',"):
-        shardload.load(tmp_path)
+        shardload.inspect(tmp_path)
     assert shardload.load(tmp_path, weights_only=False)["args"].lr == 1
 
 

@@ -70,7 +70,7 @@ def _single(name, encode):
     return write
 
 
-def _dcp(writer=dcp.FileSystemWriter, use_collectives=True, **options):
+def dcp_writer(writer=dcp.FileSystemWriter, use_collectives=True, **options):
     def write(folder, state):
         storage = writer(str(folder), **options)
         with warnings.catch_warnings():
@@ -98,10 +98,10 @@ FORMATS = {
     "safetensors": _single("model.safetensors", safetensors.torch.save),
     "safetensors-shards": lambda folder, state: write_shards(folder, state, "safetensors").parent,
     "torch-shards": lambda folder, state: write_shards(folder, state, "bin"),
-    "dcp": _dcp(),
-    "dcp-no-collectives": _dcp(use_collectives=False),
-    "dcp-safetensors": _dcp(serialization_format=SerializationFormat.SAFETENSORS),
-    "dcp-hf": _dcp(dcp.HuggingFaceStorageWriter, save_distributed=True),
+    "dcp": dcp_writer(),
+    "dcp-no-collectives": dcp_writer(use_collectives=False),
+    "dcp-safetensors": dcp_writer(serialization_format=SerializationFormat.SAFETENSORS),
+    "dcp-hf": dcp_writer(dcp.HuggingFaceStorageWriter, save_distributed=True),
     "ranks": rank_samples.write_dtensors,
     "zero2": lambda folder, state: rank_samples.write_zero(folder, state, 2),
     "zero3": lambda folder, state: rank_samples.write_zero(folder, state, 3),
