@@ -27,7 +27,7 @@ app = typer.Typer(
 
 
 @contextmanager
-def _plain_errors(as_json: bool) -> Iterator[None]:
+def _plain_errors(as_json: bool, exit_code: int = 1) -> Iterator[None]:
     try:
         yield
     except (shardload.ShardloadError, OSError, ImportError) as error:
@@ -37,7 +37,7 @@ def _plain_errors(as_json: bool) -> Iterator[None]:
             _print_json({"error": kind, "message": str(error), "damaged_tensors": list(tensors)})
         lines = [f"error: {error}", *(f"damaged: {name}" for name in tensors)]
         print(*map(printable, lines), sep="\n", file=sys.stderr)
-        raise typer.Exit(1) from None
+        raise typer.Exit(exit_code) from None
     except ValueError as error:
         raise typer.BadParameter(printable(str(error))) from None
 
@@ -65,7 +65,7 @@ def _dtype(name: arg.FloatName | None) -> Any:
     return name and getattr(torch, name)
 
 
-# `inspect`, `plan`, `verify` and `bench` build no object, so weights_only=False runs no code.
+# Only `load` builds a checkpoint's objects, so in the others weights_only=False runs no code.
 
 
 @app.command()
@@ -171,6 +171,50 @@ def load(
             uri, world, device=device, weights_only=not trust, **options
         ) as checkpoint:
             _print_report(checkpoint.report, as_json, trace)
+
+
+@app.command()
+def export(
+    source: arg.Uri,
+    folder: Annotated[str, typer.Argument(help="A path, or an s3:// or gs:// URI, to write into.")],
+    include: arg.Include = None,
+    exclude: arg.Exclude = None,
+    strip_prefix: Annotated[str, typer.Option(help="Take this off the front of names.")] = "",
+    dtype: arg.Dtype = None,
+    max_shard_size: Annotated[
+        int, typer.Option(parser=arg.size, metavar="SIZE", help="A larger tensor gets its own.")
+    ] = "5GB",  # type: ignore[assignment]
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Write any checkpoint as safetensors shards with a Hugging Face index, in bounded memory."""
+    options = _source(config, storage)
+    with _plain_errors(as_json):
+        from shardload._cli import export, values
+
+        filters = {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
+        job = values.job_for(source, dtype=_dtype(dtype), **filters, **options)
+        done = export.run(job, folder, options["storage_options"], max_shard_size)
+        (_print_json if as_json else export.show)(done)
+
+
+@app.command()
+def diff(
+    a: arg.Uri,
+    b: arg.Uri,
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Compare two checkpoints' tensors. Exits with 0 if equal, 1 if not, and 2 on trouble."""
+    options = _source(config, storage)
+    with _plain_errors(as_json, exit_code=2):
+        from shardload._cli import diff, values
+
+        found = diff.run(values.job_for(a, **options), values.job_for(b, **options))
+        (_print_json if as_json else diff.show)(found)
+    raise typer.Exit(0 if found["equal"] else 1)
 
 
 @app.command()

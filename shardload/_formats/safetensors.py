@@ -15,7 +15,7 @@ from shardload._types.geometry import contiguous_stride
 from shardload._types.manifest import Record
 from shardload._types.tree import View
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "I8": torch.int8,
@@ -84,7 +84,7 @@ def _describe(name: str, key: str, entry: Any) -> tuple[int, int, str, torch.dty
             raise ValueError
     except (TypeError, ValueError, KeyError):
         raise damaged(name, f"the description of tensor {quoted(key)} is malformed") from None
-    if code not in _DTYPES:
+    if code not in DTYPES:
         raise UnsupportedFormatError(
             f"{name}: tensor {quoted(key)} has dtype {quoted(code)}, which torch lacks. "
             "Convert it with the tool that wrote it."
@@ -98,6 +98,6 @@ def _describe(name: str, key: str, entry: Any) -> tuple[int, int, str, torch.dty
                 "in pairs along the last dimension. Save it with an even last dimension."
             )
         shape = (*shape[:-1], shape[-1] // 2)
-    if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+    if math.prod(shape) * DTYPES[code].itemsize != stop - start:
         raise damaged(name, f"tensor {quoted(key)} has {stop - start} bytes for shape {shape}")
-    return start, stop, key, _DTYPES[code], shape
+    return start, stop, key, DTYPES[code], shape

@@ -1,0 +1,71 @@
+"""Lays tensors out as safetensors shards with a Hugging Face index, for writing."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from shardload._formats.safetensors import DTYPES
+from shardload._types.geometry import Shape
+
+INDEX = "model.safetensors.index.json"
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_MOST_IN_A_SHARD = 100_000  # the library refuses a header of over 100 MB
+
+
+class Slot(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def can_hold(slot: Slot) -> bool:
+    is_lone_pair = slot.dtype == torch.float4_e2m1fn_x2 and not slot.shape
+    return slot.dtype in _CODES and slot.name != "__metadata__" and not is_lone_pair
+
+
+def shards_of(slots: Iterable[Slot], most_bytes: int) -> dict[str, list[Slot]]:
+    """By file name, each file's tensors in the order of their data. None is split."""
+    shards: list[list[Slot]] = []
+    room = 0
+    for slot in slots:
+        if not shards or slot.nbytes > max(room, 0) or len(shards[-1]) == _MOST_IN_A_SHARD:
+            shards.append([])
+            room = most_bytes
+        shards[-1].append(slot)
+        room -= slot.nbytes
+    # The format has no padding, so only the widest elements first keeps each tensor aligned.
+    return {
+        f"model-{at:05}-of-{len(shards):05}.safetensors": sorted(
+            shard, key=lambda slot: -slot.dtype.itemsize
+        )
+        for at, shard in enumerate(shards, 1)
+    }
+
+
+def header(slots: Iterable[Slot]) -> bytes:
+    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for slot in slots:
+        code, shape = _CODES[slot.dtype], slot.shape
+        if code == "F4":  # the file counts values; torch counts pairs
+            shape = (*shape[:-1], 2 * shape[-1])
+        offsets = [at, at := at + slot.nbytes]
+        described[slot.name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(described, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def index(shards: dict[str, list[Slot]]) -> bytes:
+    total = sum(slot.nbytes for slots in shards.values() for slot in slots)
+    weight_map = {slot.name: file for file, slots in shards.items() for slot in slots}
+    return json.dumps(
+        {"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2
+    ).encode()
