@@ -5,8 +5,10 @@ import fcntl
 import mmap
 import os
 import random
+import tempfile
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -29,12 +31,16 @@ def drop_from_cache(path, start=0):
 
 @pytest.fixture
 def folder(tmp_path):
-    fd = os.open(tmp_path, os.O_RDONLY)
-    is_local = page_cache.is_on_local_disk(fd)
-    os.close(fd)
-    if not is_local:
-        pytest.skip("the temporary folder is not on a local disk; set TMPDIR")
-    return tmp_path
+    """One on a disk: /tmp is often in memory."""
+    for parent in (tmp_path, "/var/tmp", Path(__file__).parent):
+        fd = os.open(parent, os.O_RDONLY)
+        is_local = page_cache.is_on_local_disk(fd)
+        os.close(fd)
+        if is_local:
+            with tempfile.TemporaryDirectory(dir=parent) as made:
+                yield Path(made)
+            return
+    pytest.skip("no temporary folder is on a local disk; set TMPDIR")
 
 
 @pytest.fixture
