@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
 from shardload._base.config import Config
 from shardload._distributed import devices
 from shardload._distributed.channel import Channel
@@ -42,7 +42,7 @@ def load(
     add_prefix: str = "",
     dtype: torch.dtype | None = None,
     byteorder: ByteOrder = None,
-    checksum: bool | None = None,
+    checksum: Checksum | None = None,
     cache: TensorCache | None = None,
     progress: ProgressOption = None,
     on_report: Callable[[Report], object] | None = None,
@@ -67,7 +67,8 @@ def load(
         add_prefix: Put in front of each name, after that.
         dtype: Cast floating tensors to this as they arrive.
         byteorder: "little" or "big", for a file that does not say.
-        checksum: Check the file's checksums. True unless `mmap` is.
+        checksum: Check the file's checksums, or else its store's. "required" also reads whatever
+            more that takes, and refuses a load that nothing can verify. True unless `mmap` is.
         cache: Share tensors with earlier loads that used the same cache.
         progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default a
             bar in a terminal or notebook.

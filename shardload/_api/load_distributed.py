@@ -4,7 +4,15 @@ from functools import partial
 
 import torch
 
-from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
+from shardload._api.options import (
+    ByteOrder,
+    Checksum,
+    StorageOptions,
+    Uri,
+    World,
+    checked_world,
+    make_job,
+)
 from shardload._base.config import Config
 from shardload._distributed.devices import Device
 from shardload._engine.cache import TensorCache
@@ -30,7 +38,7 @@ def load_distributed(
     dtype: torch.dtype | None = None,
     byteorder: ByteOrder = None,
     weights_only: bool = True,
-    checksum: bool = True,
+    checksum: Checksum = True,
     cache: TensorCache | None = None,
     progress: ProgressOption = None,
     config: Config | None = None,
@@ -51,7 +59,8 @@ def load_distributed(
         dtype: Cast floating tensors to this as they arrive.
         byteorder: "little" or "big", for a file that does not say.
         weights_only: Refuse a pickle that would run code, as torch does.
-        checksum: Check the file's checksums. The arrival of every byte is always checked.
+        checksum: Check the file's checksums, or else its store's. "required" also reads whatever
+            more that takes, and refuses a load that nothing can verify.
         cache: Share tensors with earlier loads that used the same cache.
         progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default a
             bar in a terminal or notebook.

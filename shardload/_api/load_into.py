@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
 from shardload._base.config import Config
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
@@ -39,7 +39,7 @@ def load_into(
     add_prefix: str = "",
     byteorder: ByteOrder = None,
     weights_only: bool = True,
-    checksum: bool = True,
+    checksum: Checksum = True,
     cache: TensorCache | None = None,
     progress: ProgressOption = None,
     config: Config | None = None,
@@ -71,7 +71,8 @@ def load_into(
         add_prefix: Then put before every saved name.
         byteorder: The file's byte order, "little" or "big", where it does not say.
         weights_only: False lets the checkpoint run code. Only for files that you trust.
-        checksum: Whether to check the stored checksums.
+        checksum: Check the file's checksums, or else its store's. "required" also reads whatever
+            more that takes, and refuses a load that nothing can verify.
         cache: A `TensorCache` to read through. Not together with `optimizer`.
         progress: True for a bar, False for none, or a function of the bytes done and in all. None
             shows a bar on a terminal.

@@ -18,6 +18,7 @@ from shardload._storage.location import Location
 Uri = str | os.PathLike[str] | IO[bytes]
 StorageOptions = Mapping[str, Any] | None
 ByteOrder = Literal["little", "big"] | None
+Checksum = bool | Literal["required"]
 World = int | Iterable[Any]
 
 
@@ -33,7 +34,7 @@ def make_job(
     strip_prefix: str = "",
     add_prefix: str = "",
     dtype: torch.dtype | None = None,
-    checksum: bool = True,
+    checksum: Checksum = True,
     cache: TensorCache | None = None,
     progress: ProgressOption = False,
     encoding: str = "utf-8",
@@ -44,12 +45,21 @@ def make_job(
         raise ValueError(f"byteorder must be 'little', 'big' or None, not {byteorder!r}")
     if config is not None and not isinstance(config, Config):
         raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
+    if isinstance(checksum, str) and checksum != "required":
+        raise ValueError(f"checksum must be True, False or 'required', not {checksum!r}")
+    required = checksum == "required"
     location = Location.of(uri, storage_options)
     return Job(
         location.child(filename) if filename else location,
         # Only False opts in: None means the safe default, as it does in torch.
         ParseOptions(
-            weights_only is None or bool(weights_only), encoding, byteorder, checksum, errors
+            weights_only is None or bool(weights_only),
+            encoding,
+            byteorder,
+            bool(checksum),
+            errors,
+            thorough=required,
+            required=required,
         ),
         Selection.of(include, exclude, strip_prefix, add_prefix, dtype),
         config or Config(),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
@@ -74,14 +74,17 @@ def stream(
     dtype: torch.dtype | None = None,
     byteorder: ByteOrder = None,
     weights_only: bool = True,
-    checksum: bool = True,
+    checksum: Checksum = True,
     progress: ProgressOption = None,
     config: Config | None = None,
 ) -> TensorStream:
     """Yield (name, tensor) in the order that is fastest to read. The caller owns each tensor.
 
-    Each is checked before it is yielded. Reads run ahead of the loop, by at most
-    `Config.stream_bytes` plus the largest tensor. Leaving the loop early stops them.
+    A tensor with a checksum of its own is checked before it is yielded. A store's checksum is
+    known only at an object's end: if the loop raises, discard what it has yielded.
+
+    Reads run ahead of the loop, by at most `Config.stream_bytes` plus the largest tensor. Leaving
+    the loop early stops them.
 
     Args:
         uri: A path, a URI or a seekable binary file.
@@ -97,7 +100,8 @@ def stream(
         dtype: Cast floating tensors to this as they arrive.
         byteorder: "little" or "big", for a file that does not say.
         weights_only: Refuse a pickle that would run code, as torch does.
-        checksum: Check the file's checksums. The arrival of every byte is always checked.
+        checksum: Check the file's checksums, or else its store's. "required" also reads whatever
+            more that takes, and refuses a load that nothing can verify.
         progress: True or False for a bar, or a function of (done_bytes, total_bytes). By default
             a bar in a terminal or notebook.
         config: Tuning and limits.

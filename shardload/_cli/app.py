@@ -128,6 +128,7 @@ def verify(
     world: arg.MaybeWorld = None,
     include: arg.Include = None,
     exclude: arg.Exclude = None,
+    require_checksum: arg.RequireChecksum = False,
     trace: arg.Trace = None,
     as_json: arg.Json = False,
     config: arg.ConfigFile = None,
@@ -136,6 +137,7 @@ def verify(
     """Read and check every tensor in bounded memory, and name the damaged ones."""
     source = _source(config, storage)
     with _plain_errors(as_json):
+        source["checksum"] = "required" if require_checksum else True
         report = shardload.verify(
             uri, world, include=include, exclude=exclude, weights_only=False, **source
         )
@@ -157,6 +159,7 @@ def load(
     trust: Annotated[
         bool, typer.Option("--no-weights-only", help="Let the checkpoint run any code.")
     ] = False,
+    require_checksum: arg.RequireChecksum = False,
     trace: arg.Trace = None,
     as_json: arg.Json = False,
     config: arg.ConfigFile = None,
@@ -164,6 +167,7 @@ def load(
 ) -> None:
     """Load onto Ray workers, print the report, and release them."""
     options = _source(config, storage)
+    options["checksum"] = "required" if require_checksum else True
     options |= {"split": split.value, "byteorder": byteorder and byteorder.value}
     with _plain_errors(as_json):
         options |= {"include": include, "exclude": exclude, "dtype": _dtype(dtype)}

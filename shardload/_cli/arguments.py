@@ -56,6 +56,12 @@ Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only th
 Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Not these tensors.")]
 Dtype = Annotated[FloatName | None, typer.Option(help="Cast floating tensors to this.")]
 ByteOrder = Annotated[ByteOrderName | None, typer.Option(help="For a file with no mark.")]
+RequireChecksum = Annotated[
+    bool,
+    typer.Option(
+        "--require-checksum", help="Read whatever it takes to verify, and fail if nothing can."
+    ),
+]
 Trace = Annotated[Path | None, typer.Option(help="Write the reads here, as a Chrome trace.")]
 
 # These are text even when they look like numbers.

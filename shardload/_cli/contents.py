@@ -48,6 +48,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "nbytes": manifest.nbytes,
         "files": len(manifest.files),
         "has_checksums": all(record.crc is not None for record in manifest.records),
+        "checksums": list(manifest.checksums),
         "needs_globals": sorted(
             {found.path for found in manifest.globals} - torch_internals.default_globals().keys()
         ),
@@ -63,17 +64,18 @@ def show(described: dict[str, Any], *, everything: bool) -> None:
         for part in tensor["name"].split(".", _DEEPEST):
             branch = branch.setdefault(part, {})
         branch[_TENSOR] = tensor
-    checksums = "with checksums" if described["has_checksums"] else "no checksums"
     tree = Tree(
         Text(
             f"{described['uri']}\n{described['format']}, {described['byteorder']}-endian, "
-            f"{checksums}, {len(tensors)} tensors, {format_size(described['nbytes'])}"
+            f"{len(tensors)} tensors, {format_size(described['nbytes'])}"
         )
     )
     _grow(tree, root, None if everything else _MOST_CHILDREN)
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else 10_000  # a log does not wrap
     console.print(tree)
+    for sentence in described["checksums"]:
+        console.print(Text(sentence))
     if part_of := described["part_of"]:
         console.print(Text(f"This is {part_of}."))
     if needed := described["needs_globals"]:

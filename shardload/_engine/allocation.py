@@ -84,7 +84,7 @@ class Allocation:
         items = (w for w in self.demand.items if w.target in self._misses)
         no_crc = {w.target for w in items if self._use.records[w.record].crc is None}
         for index, key in self._misses.items():
-            status = "unavailable" if index in no_crc and checksum != "off" else checksum
+            status = "unavailable" if index in no_crc and checksum == "partial" else checksum
             self._use.cache._put(key, self.targets[index].detach(), status)
 
 

@@ -14,7 +14,7 @@ from shardload._engine.session import Session, Transfer
 from shardload._planning.batches import batches_of
 from shardload._planning.checking import demands_to_verify
 from shardload._planning.ranges import merged, ranges_of
-from shardload._planning.selection import Selected
+from shardload._planning.selection import Selected, records_under
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.geometry import SpanIndex
@@ -53,7 +53,10 @@ class BatchQueue:
         self._waiting, self._flying = deque(shares), deque[_Batch]()
         self._skipped, self._last_bytes = selected.skipped | divided, 0
         records = self._manifest.records
-        checkable = [i for i in sorted(divided - selected.skipped) if records[i].crc is not None]
+        in_parts = divided - selected.skipped
+        if job.reading.required:
+            in_parts = self._skipped & records_under(selected.tensors.values())
+        checkable = [i for i in sorted(in_parts) if records[i].crc is not None]
         checkable = checkable if job.reading.checksum else []
         wanted = merged(ranges_of(item for share in shares for item in share.demand.items))
         session.progress.total = int((wanted[:, 2] - wanted[:, 1]).sum())
@@ -69,7 +72,7 @@ class BatchQueue:
         """The next batch, once it has passed validation."""
         self._fill_up()
         share, allocation, transfer = self._flying.popleft()
-        self._session.finish(transfer)
+        self._session.finish(transfer, is_last=not self.has_more)
         builder = Builder(self._resolver, share.slots, allocation.targets, self._device)
         built = builder.build([info.node for info in share.tensors])
         self._last_bytes = _memory(share)
@@ -86,7 +89,8 @@ class BatchQueue:
 
     def _start(self, share: Share) -> _Batch:
         devices = [self._device] * len(share.demand.targets)
-        allocation = Allocation(self._manifest.uri, share.demand, devices, None)
+        manifest = self._manifest
+        allocation = Allocation(manifest.uri, share.demand, devices, None, aligned_to=manifest)
         wanted = merged(ranges_of(allocation.demand.items)).tolist()
         known: dict[int, list[Receipt]] = defaultdict(list)
         for record, start, stop in wanted:
@@ -115,7 +119,7 @@ class BatchQueue:
         transfer = self._session.start(
             demand.items, Destinations([], []), (), scope=large, edges=cuts
         )
-        self._session.finish(transfer)
+        self._session.finish(transfer, is_last=False)
         by_record: dict[int, list[Receipt]] = defaultdict(list)
         for receipts in channel.broadcast(channel.gather([*transfer.ledger.receipts.values()])):
             for receipt in receipts:

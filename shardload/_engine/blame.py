@@ -1,14 +1,21 @@
 """The errors of validation, each with the file, the record and the tensors that it hits."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from shardload._base.errors import CorruptCheckpointError, IncompleteLoadError, damaged
 from shardload._base.text import listed, quoted
-from shardload._types.manifest import Manifest, Record
+from shardload._types.checksum import ObjectPart, StoredChecksum
+from shardload._types.geometry import SpanIndex
+from shardload._types.manifest import Manifest, Misread, Record
 from shardload._types.tree import pieces_of
 from shardload._types.work import Chunk
 
 _ADVICE = "Nothing of it was handed over. Load it again, and report this if it recurs."
+_UNSTEADY_ADVICE = "Check the network and this machine's memory, or raise Config.retries."
+
+BadPart = tuple[int, StoredChecksum, ObjectPart]  # first, its file
+FileSpan = tuple[int, int, int]
 
 
 class Blame:
@@ -31,8 +38,7 @@ class Blame:
 
     def unsteady(self, chunk: Chunk, reads: int) -> IncompleteLoadError:
         problem = f"failed its check, and was not the same twice in {reads} reads"
-        advice = "Check the network and this machine's memory, or raise Config.retries."
-        return self.incomplete(chunk, problem, advice)
+        return self.incomplete(chunk, problem, _UNSTEADY_ADVICE)
 
     def incomplete(self, chunk: Chunk, problem: str, advice: str = _ADVICE) -> IncompleteLoadError:
         uri, where = self._place_of(chunk.record)
@@ -46,6 +52,58 @@ class Blame:
         return IncompleteLoadError(
             f"{uri}: of {where}, a part is missing or overlaps another rank's: the ranks read "
             f"{nbytes} bytes of its {self._records[index].nbytes}. {_ADVICE}"
+        )
+
+    def object_corruption(self, bad: Sequence[BadPart]) -> CorruptCheckpointError:
+        file, stored, part = bad[0]
+        where = f"its bytes {part.start}-{part.stop}" if len(stored.parts) > 1 else "its bytes"
+        names = self._tensors_in([(index, start, stop) for index, _, (start, stop, _) in bad])
+        cause = f"{where} do not match {stored}, {part.digest.hex()}"
+        if len(bad) > 1:
+            cause += f", and {len(bad) - 1} more parts or objects are bad"
+        hit = f"; this may hit any of {listed(names)}" if names else ""
+        error = damaged(self._manifest.files[file].name, cause + hit)
+        error.tensors = tuple(names)
+        return error
+
+    def unsteady_object(self, bad: BadPart, reads: int) -> IncompleteLoadError:
+        file, stored, (start, stop, _) = bad
+        return IncompleteLoadError(
+            f"{self._manifest.files[file].name}: its bytes {start}-{stop} do not match {stored}, "
+            f"and were not the same twice in {reads} reads. {_UNSTEADY_ADVICE}"
+        )
+
+    def misread_header(self, file: int) -> Misread:
+        return Misread(
+            f"{self._manifest.files[file].name}: its header was damaged on the way, so tensors may "
+            "have the wrong names, shapes or values. Discard what was loaded, and load it again."
+        )
+
+    def handed_over(self, spans: Sequence[FileSpan]) -> IncompleteLoadError:
+        return IncompleteLoadError(
+            f"{self._manifest.files[spans[0][0]].name}: bytes were damaged on the way, in one or "
+            f"more of {listed(self._tensors_in(spans))}, which the stream has already handed over. "
+            "The stored object is sound. Discard them, and load it again."
+        )
+
+    def unverified(self, reasons: Sequence[str]) -> IncompleteLoadError:
+        return IncompleteLoadError(
+            f"{self._manifest.uri}: checksum='required', but not all bytes could be matched with a "
+            f"checksum. {' '.join(reasons)} Pass checksum=True to load it all the same."
+        )
+
+    def _tensors_in(self, spans: Sequence[FileSpan]) -> list[str]:
+        by_file = defaultdict(list)
+        for file, start, stop in spans:
+            by_file[file].append(Chunk(file, start, stop))
+        indexes = {file: SpanIndex(found) for file, found in by_file.items()}
+        return self._tensors_on(
+            {
+                index
+                for index, r in enumerate(self._records)
+                if r.nbytes and r.file in indexes
+                if indexes[r.file].overlapping(r.offset, r.offset + r.nbytes)
+            }
         )
 
     def _place_of(self, index: int) -> tuple[str, str]:

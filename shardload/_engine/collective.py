@@ -20,11 +20,13 @@ _LONGEST_SHOWN = 80
 def shared_manifest(channel: Channel, job: Job, **keywords: object) -> Manifest:
     """Read once, by rank 0. `keywords` are those of the call that must be the same on all ranks."""
     reading = job.reading
-    keywords |= {"checksum": reading.checksum, "byteorder": reading.byteorder}
+    keywords |= {"checksum": reading.checksum_keyword, "byteorder": reading.byteorder}
     keywords |= {"weights_only": reading.weights_only}
     with channel.sharing_errors():
         calls = channel.gather((job.location.name, {k: _brief(v) for k, v in keywords.items()}))
         _require_agreement(calls)
+        if job.source:
+            job.source.expect_load()
         return channel.from_leader(job.read_manifest)
 
 
@@ -78,7 +80,7 @@ def run(
     """All of a load as one transfer."""
     with channel.sharing_errors():
         session.join(channel)
-        session.statuses |= allocation.statuses
+        session.findings.statuses |= allocation.statuses
         transfer = session.start(allocation.demand.items, allocation.destinations, skipped)
         nbytes = sum(chunk.stop - chunk.start for chunk in transfer.requests.chunks)
         [session.progress.total] = channel.sum(numpy.array([nbytes])).tolist()

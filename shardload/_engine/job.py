@@ -10,13 +10,14 @@ from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
 from shardload._engine.allocation import CacheUse
 from shardload._engine.cache import TensorCache
+from shardload._engine.head_start import HeadStartSource
 from shardload._engine.progress import ProgressOption
 from shardload._formats.manifest_builder import ParseOptions
 from shardload._formats.reader import read_manifest, read_manifest_from
+from shardload._planning.checking import require_checksums
 from shardload._planning.selection import Selected, Selection, select
 from shardload._storage.location import Location
-from shardload._storage.source import Source
-from shardload._types.manifest import Manifest, Mispredicted
+from shardload._types.manifest import Manifest, Mispredicted, Misread
 
 T = TypeVar("T")
 
@@ -30,10 +31,10 @@ class Job:
     cache: TensorCache | None = None
     progress: ProgressOption = False
     began: float = field(default_factory=time.perf_counter)
-    source: Source | None = None  # if None, each step connects for itself
+    source: HeadStartSource | None = None  # if None, each step connects for itself
 
-    def connect(self) -> Source:
-        return Source(self.location, self.config)
+    def connect(self) -> HeadStartSource:
+        return HeadStartSource(self.location, self.config)
 
     @contextmanager
     def connected(self) -> Iterator["Job"]:
@@ -50,9 +51,18 @@ class Job:
         """Call `load` with this job connected. It must be able to start again from the manifest."""
         hopeful, careful = self.tries()
         with suppress(Mispredicted), hopeful.connected() as job:
-            return load(job)
+            return job.again_if_misread(load)
         with careful.connected() as job:
-            return load(job)
+            return job.again_if_misread(load)
+
+    def again_if_misread(self, load: Callable[["Job"], T]) -> T:
+        """Start again whenever a store's checksum shows that a header was damaged on the way."""
+        for _ in range(self.config.retries):
+            with suppress(Misread):
+                return load(self)
+            if self.source is not None:
+                self.source.count(retries=1)
+        return load(self)
 
     def read_manifest(self, skew: int = 0) -> Manifest:
         with gc_paused():
@@ -62,10 +72,13 @@ class Job:
 
     @gc_paused()
     def select(self, manifest: Manifest) -> Selected:
-        return select(manifest, self.selection, self.config)
+        selected = select(manifest, self.selection, self.config)
+        if self.reading.required:
+            require_checksums(selected)
+        return selected
 
     def cache_use(self, manifest: Manifest) -> CacheUse | None:
         if self.cache is None:
             return None
-        context = self.location.realm, self.reading.checksum
+        context = self.location.realm, self.reading.checksum_keyword
         return CacheUse(self.cache, manifest.files, manifest.records, context)

@@ -26,7 +26,7 @@ class Digest(NamedTuple):
 def digest_of(receipts: Iterable[Receipt], record_bytes: int) -> Digest:
     """A CRC is linear: moved to the end of its record, a part's is one term of the record's."""
     nbytes = total = 0
-    for _, start, stop, crc, _ in receipts:
+    for _, start, stop, crc, _, _ in receipts:
         nbytes += stop - start
         total ^= zlib_ng.crc32_combine(crc, 0, record_bytes - stop) if stop < record_bytes else crc
     return Digest(nbytes, total)
@@ -98,6 +98,10 @@ class Ledger:
             self.receipts[chunk] = receipt
         for chunk in due.values():
             raise self._blame.incomplete(chunk, "is missing")
+
+    def is_unsettled(self, receipt: Receipt) -> bool:
+        """Whether its chunk has not yet read the same twice."""
+        return receipt not in self._earlier
 
     def reopen(self, record: int) -> None:
         """The record's entry was corrected, so what was found of it no longer counts."""
@@ -186,7 +190,7 @@ class Ledger:
                 self.damage[index] = f"has CRC-32 {account.crc:08x}, where {crc:08x} was saved"
         elif can_check:
             self.statuses.add("verified")
-        elif self._checksum:
-            self.statuses.add("unavailable" if crc is None else "partial")
+        elif self._checksum and crc is not None:  # with none, the object ledger has the word
+            self.statuses.add("partial")
         self._open.remove(index)
         return []

@@ -1,8 +1,9 @@
 """One rank's threads: many that read and check, and one that places."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,8 +11,11 @@ from shardload._base.threads import ThreadPool
 from shardload._engine.destinations import Destinations
 from shardload._engine.placer import Placer
 from shardload._engine.reader import Held, Origin, Reader
+from shardload._engine.scanning import Scan, Scanned, Scanner
+from shardload._types.checksum import StoredChecksum
 from shardload._types.work import Read, ReadTrace, Receipt
 
+T = TypeVar("T")
 Arrival = Future[list[Receipt]]
 
 
@@ -20,17 +24,30 @@ class Pipeline:
 
     def __init__(self, origin: Origin, devices: Iterable[torch.device], concurrency: int) -> None:
         self._origin = origin
-        self._pending: set[Arrival] = set()
+        self._concurrency = concurrency
+        self._pending: set[Future[Any]] = set()
+        self._scanning: ThreadPool | None = None
         self.placer = Placer(devices, origin.source.config.staging_bytes)
         self.traces: list[ReadTrace] = []
         self._pool = ThreadPool(concurrency, "shardload-reader")
 
     def submit(self, read: Read, into: Destinations | Held) -> Arrival:
         """The receipts come only once the bytes have landed."""
-        arrival = self._pool.submit(partial(self._carry_out, read, into))
-        self._pending.add(arrival)
-        arrival.add_done_callback(self._pending.discard)
-        return arrival
+        return self._run(partial(self._carry_out, read, into))
+
+    def scan(self, scans: Sequence[tuple[Scan, StoredChecksum]]) -> Future[list[Scanned]]:
+        origin = self._origin
+        scanner = Scanner(origin.source, origin.files, self._run, self._concurrency)
+        self._scanning = self._scanning or ThreadPool(1, "shardload-scanner")
+        return self._watched(self._scanning.submit(partial(scanner.run, scans)))
+
+    def _run(self, task: Callable[[], T]) -> Future[T]:
+        return self._watched(self._pool.submit(task))
+
+    def _watched(self, future: Future[T]) -> Future[T]:
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
 
     def _carry_out(self, read: Read, into: Destinations | Held) -> list[Receipt]:
         reader = Reader(self._origin, self.placer, read, into)
@@ -42,5 +59,7 @@ class Pipeline:
         if not all(arrival.done() for arrival in self._pending.copy()):
             self._origin.source.interrupt()
         self.placer.ring.close()
+        if self._scanning:
+            self._scanning.close()
         self._pool.close()
         self.placer.close()

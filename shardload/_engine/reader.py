@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from shardload._engine.inflater import Inflater
 from shardload._engine.placer import Placer, Segment
 from shardload._engine.ring import Buffer
 from shardload._storage.source import RangeReader, Source
+from shardload._types.checksum import StoredChecksum, Term
 from shardload._types.manifest import CRC_TRAILER_BYTES, File, Mispredicted, Record
-from shardload._types.work import Chunk, Read, ReadItem, ReadTrace, Receipt, file_span
+from shardload._types.work import Chunk, Read, ReadItem, ReadTrace, Receipt, file_span, lead_start
 
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
 # In smaller blocks the interpreter's cost shows.
@@ -33,6 +34,7 @@ class Origin(NamedTuple):
     files: Sequence[File]
     records: Sequence[Record]
     checksum: bool
+    stored: Mapping[int, StoredChecksum]  # by file, where the store's checksum is being checked
 
 
 class Held(NamedTuple):
@@ -50,6 +52,8 @@ class Reader:
         self._records, self._ring = origin.records, placer.ring
         self._landings: list[Future[None]] = []
         self._check_s = 0.0
+        self._stored = origin.stored.get(read.file)
+        self._terms: list[Term] = []  # of the chunk that is being read
         self.receipts: list[Receipt] = []
 
     def run(self) -> ReadTrace:
@@ -96,7 +100,9 @@ class Reader:
                 flaw = _compare_mark(record, memory[at : at + len(record.mark)])
             at = record.offset + start - base
             data = memory[at : at + stop - start]
-            crc = self._check(record, data, 0)
+            if self._stored and start == 0:
+                self._check_lead(record, memory[:at])
+            crc = self._check(record, start, data, 0)
             if record.is_predicted and stop == record.nbytes:
                 crc ^= _saved_crc(memory[at + len(data) : at + len(data) + CRC_TRAILER_BYTES])
             items = self._items_in(index, start, stop)
@@ -104,7 +110,7 @@ class Reader:
                 home[:] = data
             elif items:
                 segments.append(Segment(at, start, len(data), items))
-            self.receipts.append(Receipt(index, start, start + len(data), crc, flaw))
+            self._issue(index, start, start + len(data), crc, flaw)
         self._check_s += time.perf_counter() - clock
         self._pass_on(buffer, segments)
         return count
@@ -112,11 +118,12 @@ class Reader:
     def _take_large(self, chunk: Chunk) -> int:
         index, start, stop = chunk
         record, flaw = self._records[index], ""
-        if start == 0 and record.mark:
-            self._skip_to(record.mark_offset)
-            lead = memoryview(bytearray(record.offset - record.mark_offset))
-            self._stream.fill(lead)
-            flaw = _compare_mark(record, lead[: len(record.mark)])
+        if start == 0 and (first := lead_start(record)) < record.offset:
+            self._skip_to(first)
+            self._stream.fill(lead := memoryview(bytearray(record.offset - first)))
+            self._check_lead(record, lead)
+            if record.mark:
+                flaw = _compare_mark(record, lead[record.mark_offset - first :][: len(record.mark)])
         self._skip_to(record.offset + start)
         inflater = None if record.deflated_bytes is None else Inflater(self._stream, record)
         fill = inflater.fill if inflater else self._stream.fill
@@ -130,7 +137,7 @@ class Reader:
                 block = home[at - start : at - start + _BLOCK_BYTES]
             fill(block)
             clock = time.perf_counter()
-            crc = self._check(record, block, crc)
+            crc = self._check(record, at, block, crc)
             self._check_s += time.perf_counter() - clock
             if home is None:
                 items = self._items_in(index, at, at + len(block))
@@ -141,7 +148,7 @@ class Reader:
         if record.is_predicted and stop == record.nbytes:
             self._stream.fill(trailer := memoryview(bytearray(CRC_TRAILER_BYTES)))
             crc ^= _saved_crc(trailer)
-        self.receipts.append(Receipt(index, start, at, crc, flaw))
+        self._issue(index, start, at, crc, flaw)
         return 1
 
     def _items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:
@@ -156,12 +163,23 @@ class Reader:
             return self._into.host_memory(items[0], chunk.start, chunk.stop)
         return None
 
-    def _check(self, record: Record, data: memoryview, crc: int) -> int:
+    def _check_lead(self, record: Record, before: memoryview) -> None:
+        if self._stored and record.lead_bytes:
+            start = record.offset - record.lead_bytes
+            self._stored.add(self._terms, start, before[-record.lead_bytes :])
+
+    def _check(self, record: Record, start: int, data: memoryview, crc: int) -> int:
         if self._origin.checksum and record.crc is not None:
             crc = zlib_ng.crc32(data, crc)  # of the stored bytes, so before the swap
+        elif self._stored:
+            self._stored.add(self._terms, record.offset + start, data)
         if record.swap_width > 1:
             byteswap(data, record.swap_width)
         return crc
+
+    def _issue(self, record: int, start: int, stop: int, crc: int, flaw: str) -> None:
+        self.receipts.append(Receipt(record, start, stop, crc, flaw, tuple(self._terms)))
+        self._terms.clear()
 
     def _pass_on(self, buffer: Buffer, segments: list[Segment]) -> None:
         if segments and isinstance(self._into, Destinations):

@@ -34,6 +34,7 @@ class RankReport:
 class Report:
     """`checksum` is "verified", "partial", "unavailable" or "off".
 
+    `checked_with` names the checksums that matched, and whose they are.
     `unchecked` says, in sentences, what no checksum could cover.
     """
 
@@ -46,6 +47,7 @@ class Report:
     ranks: tuple[RankReport, ...] = field(repr=False)
     _traces: tuple[list[ReadTrace], ...] = field(repr=False, compare=False)
     unchecked: tuple[str, ...] = field(default=(), repr=False)
+    checked_with: tuple[str, ...] = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values."""
@@ -53,6 +55,7 @@ class Report:
         return {
             "format_version": _FORMAT_VERSION,
             **{name: getattr(self, name) for name in totals},
+            "checked_with": list(self.checked_with),
             "unchecked": list(self.unchecked),
             "ranks": [asdict(rank) for rank in self.ranks],
         }
@@ -99,6 +102,7 @@ class Report:
             f"({_rate(self)} MB/s), {self.requests} requests, {self.retries} retries, "
             f"checksum {self.checksum}"
         )
+        headline += f" ({', '.join(self.checked_with)})" if self.checked_with else ""
         table = ("  ".join(map(str.rjust, row, widths)) for row in rows)
         slowest = _slowest(max(self.ranks, key=lambda r: r.seconds))
         return "\n".join([headline, *table, slowest, *(f"unchecked: {s}" for s in self.unchecked)])
@@ -145,6 +149,7 @@ def make_report(
     other_retries: int,
     seconds: float,
     unchecked: tuple[str, ...],
+    checked_with: tuple[str, ...],
 ) -> Report:
     return Report(
         uri,
@@ -156,6 +161,7 @@ def make_report(
         tuple(ranks),
         tuple(traces),
         unchecked,
+        checked_with,
     )
 
 
@@ -169,5 +175,6 @@ def joined(first: Report, last: Report) -> Report:
         other_retries=0,
         seconds=first.seconds + last.seconds,
         unchecked=tuple(dict.fromkeys((*last.unchecked, *first.unchecked))),
+        checked_with=tuple(sorted({*first.checked_with, *last.checked_with})),
     )
     return replace(report, retries=first.retries + last.retries)

@@ -4,11 +4,11 @@ import heapq
 import logging
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -18,12 +18,15 @@ from shardload._distributed.node import this_node
 from shardload._engine.blame import Blame
 from shardload._engine.destinations import Destinations
 from shardload._engine.exchange import Exchange
+from shardload._engine.findings import Findings
 from shardload._engine.job import Job
 from shardload._engine.ledger import Digest, Ledger
+from shardload._engine.object_ledger import ObjectLedger
 from shardload._engine.pipeline import Arrival, Pipeline
 from shardload._engine.progress import Progress
 from shardload._engine.reader import Origin
 from shardload._engine.report import RankReport, Report, make_report, overall, total_of
+from shardload._engine.scanning import Scan, Scanned
 from shardload._planning import tuning
 from shardload._planning.census import Census, RecordTable
 from shardload._planning.division import Division
@@ -31,10 +34,12 @@ from shardload._planning.ranges import Ranges, merged, ranges_of
 from shardload._planning.requests import RequestPlanner, Requests
 from shardload._storage.source import Interrupted
 from shardload._storage.store import changed
+from shardload._types.checksum import OWN_CRCS, StoredChecksum
 from shardload._types.manifest import Manifest, Record
-from shardload._types.work import NOWHERE, ReadItem, ReadTrace, Receipt
+from shardload._types.work import NOWHERE, ReadItem, ReadTrace
 
 log = logging.getLogger("shardload")
+T = TypeVar("T")
 
 # Every rank gets the report, so it must not grow with the reads of all of them.
 _MOST_TRACES = 65_536
@@ -48,6 +53,7 @@ class Transfer:
     destinations: Destinations
     exchange: Exchange | None
     ledger: Ledger
+    scope: Sequence[int] | None
     arrivals: list[Arrival]  # of the direct reads of the latest pass
     repairs: int = 0
 
@@ -58,20 +64,22 @@ class Session(ExitStack):
     def __init__(self, job: Job, manifest: Manifest, devices: Iterable[torch.device]) -> None:
         super().__init__()
         self._job, self._manifest, self._devices = job, manifest, set(devices)
+        self._node = this_node()
         self._records = list(manifest.records)
         self._pipeline: Pipeline | None = None
         self._exchange_s, self._began = 0.0, time.perf_counter()
         self._is_interrupted = False
         self._unfinished: Transfer | None = None
         self._cut_short: Transfer | None = None
-        self.statuses: set[str] = set()
+        self.findings = Findings()
         self.progress = Progress(False)
 
     def join(self, channel: Channel) -> None:
         """Call first. If a rank is replaced, call again with a new channel, and start anew."""
         job, manifest, self._channel = self._job, self._manifest, channel
         self._blame = Blame(manifest, self._records, channel.rank)
-        nodes = channel.broadcast(channel.gather(this_node()))
+        self._objects = ObjectLedger(channel, job, manifest, self._blame, self._scan)
+        nodes = channel.broadcast(channel.gather(self._node))
         if self._pipeline is not None:
             self._cut_short = self._unfinished
             return
@@ -82,7 +90,9 @@ class Session(ExitStack):
         nominal = tuning.concurrencies(manifest, nodes, job.config)[channel.rank]
         self._planner = RequestPlanner(manifest, job.config, nominal)
         threads = tuning.concurrencies(manifest, nodes, job.config, manifest.latency_s)
-        origin = Origin(source, manifest.files, self._records, job.reading.checksum)
+        origin = Origin(
+            source, manifest.files, self._records, job.reading.checksum, self._objects.checks
+        )
         self._pipeline = Pipeline(origin, self._devices, threads[channel.rank])
         self.callback(self._pipeline.close)
 
@@ -114,6 +124,9 @@ class Session(ExitStack):
         """
         channel, pipeline, exchange = self._channel, self._pipeline, None
         assert pipeline is not None
+        items = self._objects.want(items)
+        if self._job.reading.required:  # a record's own CRC takes all of it
+            skipped = {i for i in skipped if self._records[i].crc is None or i in (expected or ())}
         ranges = ranges_of(items)
         division = self._divide(wanted := merged(ranges), skipped, scope)
         stripes, asked = division.stripes, ranges[:0]
@@ -144,7 +157,7 @@ class Session(ExitStack):
             expected=expected or {},
             checksum=self._job.reading.checksum,
         )
-        self._unfinished = Transfer(requests, destinations, exchange, ledger, arrivals)
+        self._unfinished = Transfer(requests, destinations, exchange, ledger, scope, arrivals)
         return self._unfinished
 
     def _read_directly(self, requests: Requests, destinations: Destinations) -> list[Arrival]:
@@ -167,8 +180,11 @@ class Session(ExitStack):
         census = Census(channel.sum(sums), most[:-1].reshape(maxima.shape))
         return Division(table, census, channel.size, int(-most[-1]))
 
-    def finish(self, transfer: Transfer) -> None:
-        """Returns once all ranks' bytes have landed and passed validation."""
+    def finish(self, transfer: Transfer, *, is_last: bool = True) -> None:
+        """Returns once all ranks' bytes have landed and passed validation.
+
+        A store's checksum is checked by the transfer that completes what it covers.
+        """
         channel, ledger, requests = self._channel, transfer.ledger, transfer.requests
         self._complete(transfer, requests, exchanges=True)
         while True:
@@ -183,10 +199,35 @@ class Session(ExitStack):
                 self._repeat(transfer, again, exchanges=bool(exchanges))
             elif damaged:
                 self._correct_directory(transfer)
-            else:
+            elif not self._repair_objects(transfer, is_last=is_last):
                 break
-        self.statuses, self._unfinished = self.statuses | ledger.statuses, None
+        self._unfinished = None
+        self.findings.statuses |= ledger.statuses
+        if "verified" in ledger.statuses:
+            self.findings.add_verified(OWN_CRCS)
         self._exchange_s += transfer.exchange.seconds if transfer.exchange else 0.0
+
+    def _repair_objects(self, transfer: Transfer, *, is_last: bool) -> bool:
+        """Whether a store's checksum had any rank read something again."""
+        attempt = transfer.repairs + 1
+        suspects = self._objects.suspects(transfer.ledger, transfer.scope, attempt, is_last=is_last)
+        if suspects is None:
+            return False
+        log.info("%s: the store's checksum does not match; reading again", self._manifest.uri)
+        again = self._planner.again(transfer.requests, suspects, attempt)
+        [exchanges] = self._channel.sum(numpy.array([len(again.windows)])).tolist()
+        self._repeat(transfer, again, exchanges=bool(exchanges))
+        return True
+
+    def _scan(self, scans: list[tuple[Scan, StoredChecksum]]) -> list[Scanned]:
+        assert self._pipeline is not None
+        self._source.count(retries=sum(bool(scan.skew) for scan, _ in scans))
+        nbytes = sum(scan.nbytes for scan, _ in scans if not scan.skew)
+        self.progress.total += int(self._channel.sum(numpy.array([nbytes]))[0])
+        scanned = self._wait_for([self._pipeline.scan(scans)])
+        for index in {scan.file for scan, _ in scans}:
+            self._source.confirm(self._manifest.files[index])
+        return scanned
 
     def _complete(self, transfer: Transfer, requests: Requests, *, exchanges: bool) -> None:
         exchange = transfer.exchange if exchanges else None
@@ -205,7 +246,7 @@ class Session(ExitStack):
         transfer.arrivals = self._read_directly(requests, transfer.destinations)
         self._complete(transfer, requests, exchanges=exchanges)
 
-    def _wait_for(self, arrivals: list[Arrival]) -> list[Receipt]:
+    def _wait_for(self, arrivals: list[Future[list[T]]]) -> list[T]:
         pending = set(arrivals)
         while True:
             if self._is_interrupted:
@@ -250,7 +291,7 @@ class Session(ExitStack):
         nbytes, requests, retries = self._before
         own = RankReport(
             rank=self._channel.rank,
-            node=this_node().node,
+            node=self._node.node,
             device=device,
             bytes_read=source.bytes_read - nbytes,
             requests=source.requests - requests,
@@ -261,7 +302,9 @@ class Session(ExitStack):
             place_s=self._pipeline.placer.seconds,
             exchange_s=self._exchange_s,
         )
-        return self._report([(own, traces, self.statuses)])
+        return self._report(
+            [(own, traces, Findings.union([self.findings, self._objects.findings]))]
+        )
 
     def report(self, device: str, earlier: Sequence[Report] = ()) -> Report:
         """Of all ranks. `earlier` accounts for what this rank has already read on its own."""
@@ -271,21 +314,26 @@ class Session(ExitStack):
             most = _MOST_TRACES // channel.size
             traces = sorted(heapq.nlargest(most, traces, key=lambda trace: trace.seconds))
         own = total_of([done.ranks[0] for done in passes])
-        statuses = self.statuses | {done.checksum for done in earlier}
-        summaries = channel.gather((own, traces, statuses))
+        before = (Findings({done.checksum}, set(done.checked_with)) for done in earlier)
+        findings = Findings.union([self.findings, self._objects.findings, *before])
+        summaries = channel.gather((own, traces, findings))
         report: Any = channel.broadcast(self._report(summaries) if summaries else None)
+        if self._job.reading.required and report.checksum == "partial":
+            raise self._blame.unverified(report.unchecked)
         if channel.rank == 0:
             log.info("%r", report)
         return report
 
-    def _report(self, summaries: list[tuple[RankReport, list[ReadTrace], set[str]]]) -> Report:
-        ranks, traces, statuses = zip(*summaries, strict=True)
+    def _report(self, summaries: list[tuple[RankReport, list[ReadTrace], Findings]]) -> Report:
+        ranks, traces, found = zip(*summaries, strict=True)
+        findings = Findings.union(found)
         return make_report(
             self._manifest.uri,
-            overall(set().union(*statuses)),
+            overall(findings.statuses),
             ranks,
             traces,
             other_retries=self._manifest.retries,
             seconds=time.perf_counter() - self._job.began,
-            unchecked=self._manifest.unchecked,
+            unchecked=(*self._manifest.unchecked, *findings.reasons),
+            checked_with=tuple(sorted(findings.checked_with)),
         )

@@ -13,7 +13,7 @@ from shardload._engine.job import Job
 from shardload._engine.report import Report
 from shardload._engine.session import Session
 from shardload._planning.selection import Selected
-from shardload._types.manifest import Mispredicted
+from shardload._types.manifest import Mispredicted, Misread
 
 
 class Streaming:
@@ -39,9 +39,19 @@ class Streaming:
         """Yields None as soon as the reads are under way."""
         hopeful, careful = self._job.tries()
         with suppress(Mispredicted):
-            yield from self._try(hopeful)
+            yield from self._try_until_read_right(hopeful)
             return
-        yield from self._try(careful)
+        yield from self._try_until_read_right(careful)
+
+    def _try_until_read_right(self, job: Job) -> Iterator[Named | None]:
+        """A damaged header can be put right only until the first tensor has been handed over."""
+        for retries_left in range(job.config.retries, -1, -1):
+            try:
+                yield from self._try(job)
+                return
+            except Misread:
+                if self._handed_over or not retries_left:
+                    raise
 
     def _try(self, job: Job) -> Iterator[Named | None]:
         channel, ready = self._channel, deque[Named]()

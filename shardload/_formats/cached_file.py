@@ -62,12 +62,12 @@ class CachedFile:
                     self.name,
                     f"it is truncated, or points past its end (byte {stop} of {self.size})",
                 )
-            wanted += self._missing(start, stop)
+            wanted += self.missing(start, stop)
         widened = merge_spans(((max(0, a - self.skew), b) for a, b in wanted), gap)
         requests = [
             (at, min(stop, at + _LONGEST_REQUEST))
             for span in widened
-            for start, stop in self._missing(*span)
+            for start, stop in self.missing(*span)
             for at in range(start, stop, _LONGEST_REQUEST)
         ]
         fetched = in_parallel(self.source, self._fetch, requests)
@@ -78,7 +78,8 @@ class CachedFile:
     def _fetch(self, span: tuple[int, int]) -> bytearray:
         return self.source.read(self.file, *span)
 
-    def _missing(self, start: int, stop: int) -> list[tuple[int, int]]:
+    def missing(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The parts of a span that have not been fetched."""
         gaps = []
         for index in range(max(0, bisect_right(self._starts, start) - 1), len(self._starts)):
             first = self._starts[index]

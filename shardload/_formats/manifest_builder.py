@@ -12,6 +12,8 @@ from shardload._storage.source import Source
 from shardload._types.manifest import File, Record
 from shardload._types.tree import Dense, Global
 
+_WITHOUT_CHECKSUMS = (".safetensors", ".pdiparams", ".pdtensor")
+
 
 @dataclass(frozen=True)
 class ParseOptions:
@@ -26,6 +28,13 @@ class ParseOptions:
     predict: bool = False
     # What to take of a folder. For "all", the tensors of its other files are named "FILE:NAME".
     folder: Literal["main", "main, naming the rest", "all"] = "main"
+    # Read whatever more it takes to verify; and, if required, refuse a load that nothing can.
+    thorough: bool = False
+    required: bool = False
+
+    @property
+    def checksum_keyword(self) -> bool | str:
+        return "required" if self.required else self.checksum
 
 
 @dataclass
@@ -72,11 +81,19 @@ class ManifestBuilder:
         source, size = self.source, head_bytes + self.skew
 
         def stat(path: str) -> None:
-            file, head = source.stat(path, size)
+            file, head = source.stat(path, size, for_checksum=self._needs_stores_checksum(path))
             self._seen[path] = CachedFile(source, file, -1, head, self.skew)
 
         in_parallel(source, stat, [path for path in dict.fromkeys(paths) if path not in self._seen])
         return [self._seen[path] for path in paths]
+
+    def _needs_stores_checksum(self, path: str) -> bool:
+        """A guess, from the name. If it is wrong, that costs a request or a connection."""
+        return self.reading.checksum and path.partition("?")[0].endswith(_WITHOUT_CHECKSUMS)
+
+    def opened(self) -> dict[int, CachedFile]:
+        """By their place in `files`."""
+        return {cached.index: cached for cached in self._seen.values() if cached.index >= 0}
 
     def exists(self, path: str) -> bool:
         try:

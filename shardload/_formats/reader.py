@@ -11,7 +11,7 @@ from shardload._base.errors import (
     UnsafeCheckpointError,
     UnsupportedFormatError,
 )
-from shardload._formats import contents, listing, unused_records, whole_folder
+from shardload._formats import contents, listing, object_checks, unused_records, whole_folder
 from shardload._formats.contents import Contents
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
@@ -55,6 +55,7 @@ def _read(builder: ManifestBuilder) -> Manifest:
             tensors |= _tensors_set_aside(builder, _records_of(tensors.values()))
         elif builder.aside:
             unused_records.drop(builder, tensors.values())
+        checks = object_checks.find(builder)
     finally:  # a replacement also explains bytes that make no sense
         for file in builder.files:
             source.confirm(file)
@@ -75,6 +76,7 @@ def _read(builder: ManifestBuilder) -> Manifest:
         latency_s=source.latency_s,
         unchecked=tuple(dict.fromkeys(builder.unchecked)),
         part_of=found.part_of,
+        object_checks=checks,
         disputed={
             name: disputed[part]
             for name, info in (tensors.items() if disputed else ())

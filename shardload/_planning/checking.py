@@ -1,9 +1,10 @@
-"""What each rank reads when a checkpoint is only verified."""
+"""What each rank reads when a checkpoint is only verified, and whether it can be."""
 
 from collections.abc import Collection, Sequence
 
 import torch
 
+from shardload._base.errors import MismatchError
 from shardload._planning.selection import Selected, records_under
 from shardload._types.manifest import Record
 from shardload._types.work import GRAIN, NOWHERE, Demand, ReadItem, Share
@@ -31,3 +32,15 @@ def share_to_verify(selected: Selected, world_size: int, rank: int) -> Share:
     """Pass a `selected` that skips nothing, since every record is to be read whole."""
     wanted = records_under(selected.tensors.values())
     return Share(demand=demands_to_verify(selected.manifest.records, wanted, world_size)[rank])
+
+
+def require_checksums(selected: Selected) -> None:
+    """Refuse a load that needs an object for which neither its format nor its store has one."""
+    manifest = selected.manifest
+    records = (manifest.records[index] for index in records_under(selected.tensors.values()))
+    for file in sorted({r.file for r in records if r.crc is None and r.nbytes}):
+        if isinstance(why := manifest.object_checks[file], str):
+            raise MismatchError(
+                f"{manifest.files[file].name} cannot be verified: the file has no checksum, and "
+                f"{why}. Upload it to S3 or GCS with a CRC, or drop checksum='required'."
+            )

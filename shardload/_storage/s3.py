@@ -179,6 +179,9 @@ class _SignedStore(SignedStore):
         if not ranged:
             self.sdk.described[file] = {k.lower(): v for k, v in reply.headers.items()}
 
+    def version(self, reply: Reply) -> str:
+        return reply.headers["ETag"] or super().version(reply)  # as the SDK's calls give it
+
     def relocate(self, refusal: Refusal) -> bool:
         named = _REGION.search(refusal.text)
         region = (named[1] or named[2]) if named else refusal.headers.get("x-amz-bucket-region")

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from threading import Event, Lock
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from shardload._base.config import MIB, Config
 from shardload._base.errors import IncompleteLoadError
@@ -40,7 +40,7 @@ class Source:
         self._jitter = random.Random()  # the caller may have seeded the global one
         self.store = self.attempt(location.name, lambda _: location.connect(config))
 
-    def __enter__(self) -> "Source":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -66,6 +66,10 @@ class WebStore(Store):
     def request(self, path: str, *, ranged: bool) -> Request:
         return Request(quote(path, safe=_URL_SYNTAX), self._headers)
 
+    def version(self, reply: Reply) -> str:
+        headers = reply.headers
+        return headers["x-goog-generation"] or headers["ETag"] or headers["Last-Modified"] or ""
+
     def relocate(self, refusal: Refusal) -> bool:
         """If the refusal says that the bucket is elsewhere, send later requests there."""
         return False
@@ -114,7 +118,7 @@ class WebStore(Store):
         try:
             if reply.status == 416:
                 return File(path, name, 0, ""), b""
-            file = File(path, name, self._size(name, reply, span), _version(reply))
+            file = File(path, name, self._size(name, reply, span), self.version(reply))
             head = bytearray(min(file.size, head_bytes))
             if head:
                 reply.fill(memoryview(head), patience_s)
@@ -129,7 +133,7 @@ class WebStore(Store):
         except FileNotFoundError:
             raise changed(file, "deleted") from None
         try:
-            if reply.status == 416 or _version(reply) != file.version:
+            if reply.status == 416 or self.version(reply) != file.version:
                 raise changed(file)
             if self._size(file.name, reply, (start, stop)) != file.size:
                 raise changed(file)
@@ -242,6 +246,9 @@ class WebStore(Store):
                 self.renew()
         return Transient(refusal.cause, PermissionError)
 
+    def warm_up(self, connections: int) -> None:
+        self._transport.warm_up(connections)
+
     def interrupt(self) -> None:
         self._transport.interrupt()
 
@@ -259,11 +266,6 @@ def _follow(request: Request, location: str) -> Request:
         )
     # Credentials go only to the host that they were given for.
     return Request(url, request.headers if new[:2] == old[:2] else {})
-
-
-def _version(reply: Reply) -> str:
-    headers = reply.headers
-    return headers["x-goog-generation"] or headers["ETag"] or headers["Last-Modified"] or ""
 
 
 def ignores_range(name: str) -> ShardloadError:

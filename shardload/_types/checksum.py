@@ -1,14 +1,30 @@
-"""The checksum that a store keeps for one version of an object."""
+"""The checksum that a store keeps for one version of an object, and the terms that add up to it."""
 
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Collection, Iterable
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from shardload._base.checksums import CRCS
+from shardload._base.checksums import CRCS, Crc
+from shardload._base.text import listed
+
+OWN_CRCS = "the file's CRC-32s"
+_STOP = attrgetter("stop")
 
 
 class ObjectPart(NamedTuple):
     start: int
     stop: int
     digest: bytes  # of a CRC, big-endian
+
+
+class Term(NamedTuple):
+    """The CRC of some bytes within one part. Offsets are in the object."""
+
+    part: int
+    start: int
+    stop: int
+    crc: int
 
 
 class StoredChecksum(NamedTuple):
@@ -25,5 +41,61 @@ class StoredChecksum(NamedTuple):
     def is_joinable(self) -> bool:
         return self.algorithm in CRCS
 
+    @property
+    def crc(self) -> Crc:
+        """For the terms. A hash is checked by a pass of its own, which yields this CRC too."""
+        return CRCS.get(self.algorithm) or CRCS["CRC-32C"]
+
+    def add(self, terms: list[Term], start: int, data: Any) -> None:
+        """Take the CRC of bytes at `start`, going on with the last term if they follow it."""
+        update, rest = self.crc.update, memoryview(data)
+        while rest:
+            part = self._part_at(start)
+            piece = rest[: self.parts[part].stop - start]
+            first, crc = start, 0
+            if terms and terms[-1].stop == start and terms[-1].part == part:
+                _, first, _, crc = terms.pop()
+            start, rest = start + len(piece), rest[len(piece) :]
+            terms.append(Term(part, first, start, update(piece, crc)))
+
+    def parts_under(self, spans: Iterable[tuple[int, int]]) -> list[int]:
+        found: set[int] = set()
+        for start, stop in spans:
+            found.update(range(self._part_at(start), self._part_at(stop - 1) + 1))
+        return sorted(found)
+
+    def _part_at(self, offset: int) -> int:
+        return bisect_right(self.parts, offset, key=_STOP)
+
+    def joined(self, terms: Iterable[Term], most_bytes: int) -> list[Term]:
+        """Terms of one part, with neighbours made one."""
+        joined: list[Term] = []
+        for term in sorted(terms):
+            if joined and joined[-1].stop == term.start <= joined[-1].start + most_bytes:
+                last = joined.pop()
+                crc = self.crc.join(last.crc, term.crc, term.stop - term.start)
+                term = term._replace(start=last.start, crc=crc)
+            joined.append(term)
+        return joined
+
+    def total(self, terms: Iterable[Term]) -> int:
+        """A CRC is linear: moved to the end of their part, terms add up by XOR to the part's."""
+        join, total = self.crc.join, 0
+        for part, _, stop, crc in terms:
+            total ^= join(crc, 0, self.parts[part].stop - stop)
+        return total
+
     def __str__(self) -> str:
         return f"{self.holder}'s {self.algorithm}" + " of each part" * (len(self.parts) > 1)
+
+
+class ObjectCheck(NamedTuple):
+    """How an object whose format has no checksum can be checked all the same."""
+
+    stored: StoredChecksum
+    # Of the bytes outside its records, taken from the very copy that was parsed.
+    description: tuple[Term, ...]
+
+
+def uncovered(names: Collection[str], why: str) -> str:
+    return f"No checksum covers {listed(sorted(names), 3)}: the file has none, and {why}."

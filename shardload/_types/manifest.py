@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardload._base.errors import CorruptCheckpointError
+from shardload._base.errors import CorruptCheckpointError, IncompleteLoadError
 from shardload._base.text import format_size
+from shardload._types.checksum import OWN_CRCS, ObjectCheck, uncovered
 from shardload._types.geometry import Shape
 from shardload._types.tree import Dense, Global
 
@@ -24,6 +26,10 @@ CRC_TRAILER_BYTES = 8
 
 class Mispredicted(CorruptCheckpointError):
     """A predicted record's mark is not in the file. Read the manifest again, without `predict`."""
+
+
+class Misread(IncompleteLoadError):
+    """The store's checksum shows that a header was damaged on the way. Read the manifest again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +58,8 @@ class Record(NamedTuple):
     deflated_bytes: int | None = None
     swap_width: int = 1  # above 1 if stored in the other byte order
     location: str = "cpu"
+    # Bytes just before the data that count towards the store's checksum of the object.
+    lead_bytes: int = 0
 
     @property
     def is_predicted(self) -> bool:
@@ -81,7 +89,10 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Manifest:
-    """A checkpoint's contents. Public: `uri`, `format`, `byteorder`, `tensors` and `nbytes`."""
+    """A checkpoint's contents.
+
+    Public: `uri`, `format`, `byteorder`, `tensors`, `nbytes` and `checksums`.
+    """
 
     uri: str
     format: str
@@ -102,6 +113,22 @@ class Manifest:
     part_of: str | None = None
     # By name, tensors of which the ranks saved different values, with the error for wanting one.
     disputed: Mapping[str, str] = field(default_factory=dict)
+    # By file whose records have no CRC: how its store's checksum can be used, or why not.
+    object_checks: Mapping[int, ObjectCheck | str] = field(default_factory=dict)
+
+    @property
+    def checksums(self) -> tuple[str, ...]:
+        """What a load could verify, in sentences."""
+        said = [f"A load checks {OWN_CRCS}."] * any(r.crc is not None for r in self.records)
+        files: dict[str, list[str]] = defaultdict(list)
+        for file, check in self.object_checks.items():
+            if isinstance(check, str):
+                files[check].append(self.files[file].name)
+            elif check.stored.is_joinable:
+                said.append(f"A load of whole objects checks {check.stored}.")
+            else:
+                said.append(f"Only verify and checksum='required' check {check.stored}.")
+        return (*dict.fromkeys(said), *(uncovered(names, why) for why, names in files.items()))
 
     @property
     def nbytes(self) -> int:

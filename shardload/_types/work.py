@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from shardload._types.checksum import Term
 from shardload._types.geometry import Box, Region, Shape, add, subtract
 from shardload._types.manifest import CRC_TRAILER_BYTES, Record, TensorInfo
 from shardload._types.tree import Dense, pieces_of
@@ -122,6 +123,7 @@ class Receipt(NamedTuple):
     # Of a predicted record's last chunk, XOR the saved CRC, so that a sound record adds up to 0.
     crc: int
     flaw: str = ""  # what was wrong with the record's header or compression
+    terms: tuple[Term, ...] = ()  # towards the store's checksum of the object
 
 
 class ReadTrace(NamedTuple):
@@ -134,8 +136,13 @@ class ReadTrace(NamedTuple):
 
 
 def file_span(record: Record, start: int, stop: int) -> tuple[int, int]:
-    """Where a chunk lies in its file. A record's first chunk takes in the mark before it."""
+    """Where a chunk lies in its file. A record's first chunk takes in what leads up to it."""
     if record.is_predicted and stop == record.nbytes:
         stop += CRC_TRAILER_BYTES
-    first = record.mark_offset if start == 0 and record.mark else record.offset + start
+    first = record.offset + start if start else lead_start(record)
     return first, record.offset + (stop if record.deflated_bytes is None else record.deflated_bytes)
+
+
+def lead_start(record: Record) -> int:
+    first = record.offset - record.lead_bytes
+    return min(first, record.mark_offset) if record.mark else first

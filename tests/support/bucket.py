@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import shutil
 import socket
 import zlib
 from typing import NamedTuple
@@ -33,7 +34,7 @@ def encoded(digest):
 
 class BucketHandler(Handler):
     def route(self, path, query):
-        self.query = query
+        self.query, self.flip_at = query, None
         if not (self.server.intercept and self.server.intercept(self)):
             self.answer(path, query)
 
@@ -52,6 +53,13 @@ class BucketHandler(Handler):
             # Bytes that a client never takes would otherwise count, from our send buffer.
             self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 16)
         return super().send_object(path)
+
+    def _send_body(self, file, start, stop, fault):
+        if self.flip_at is None:
+            return super()._send_body(file, start, stop, fault)
+        data = bytearray(os.pread(file, stop - start, start))
+        data[self.flip_at - start] ^= 1
+        return self.wfile.write(data)
 
     def object_headers(self, path, status):
         headers = super().object_headers(path, status)
@@ -91,7 +99,10 @@ class BucketHandler(Handler):
 
 
 class Bucket(BucketStore):
-    """`intercept(request)` may answer a request itself, and then returns True."""
+    """`intercept(request)` may answer a request itself, and then returns True.
+
+    Or it sets `request.flip_at` to the offset in the object of a byte to damage on the way.
+    """
 
     handler = BucketHandler
 
@@ -100,10 +111,12 @@ class Bucket(BucketStore):
         self.folder.mkdir(parents=True, exist_ok=True)
         super().__init__(root, latency_s, bytes_per_s)
         self.RequestHandlerClass = self.handler
+        self._behave()
+
+    def _behave(self):
         self.knows_if_match = True  # some look-alike stores do not
         self.sends_goog_hash = True
-        self.intercept = None
-        self.kept = {}
+        self.intercept, self.faults, self.kept = None, {}, {}
 
     def put(self, name, content):
         """Replace the object in one step, as a real store does."""
@@ -116,6 +129,12 @@ class Bucket(BucketStore):
         self.kept.pop(path, None)
         os.replace(draft, path)
         return path
+
+    def reset(self):
+        shutil.rmtree(self.folder)
+        self.folder.mkdir()
+        self._behave()
+        self.take_counts()
 
     def keep_checksums(self, kind="CRC32C", part_bytes=None):
         """Of every object as it is now. With `part_bytes` they are composite. GCS has CRC32C."""
