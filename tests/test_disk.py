@@ -184,6 +184,19 @@ def test_a_cold_checkpoint(save, folder, bytes_read):
     assert bytes_read["in place"] + bytes_read["bounced"] > path.stat().st_size / 2
 
 
+@pytest.mark.parametrize("how", ["load", "cast", "verify", "stream"])
+def test_a_cold_zip_needs_no_copy(how, folder, bytes_read):
+    torch.save(saved := {"a": torch.randn(3_000_001), "b": torch.randn(2_000_003)}, folder / "x")
+    drop_from_cache(path := folder / "x")
+    if how == "verify":
+        assert shardload.verify(path).checksum == "verified"
+    elif how == "cast":
+        assert_same(shardload.load(path, dtype=torch.half), {k: v.half() for k, v in saved.items()})
+    else:
+        assert_same(dict(sorted(dict(getattr(shardload, how)(path)).items())), saved)
+    assert bytes_read["in place"] > 10 * bytes_read["bounced"] > 0
+
+
 def load_and_meanwhile(path, action, monkeypatch):
     def read_and_act(fd, buffers, position):
         if position > MIB and len(buffers[0]) > 200_000 and pending:

@@ -13,7 +13,6 @@ from shardload._distributed.channel import Channel
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
 from shardload._engine.cache import TensorCache
-from shardload._engine.head_start import HeadStartSource
 from shardload._engine.job import Job
 from shardload._engine.mapping import mapped_targets
 from shardload._engine.memory import CPU, tensor_over
@@ -107,7 +106,7 @@ def load(
 
 
 def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tuple[Any, Report]:
-    if isinstance(job.source, HeadStartSource):
+    if job.source:
         job.source.expect_load(reserves_memory=not mmap and _keeps_all_on_cpu(job, map_location))
     manifest = job.read_manifest()
     selected, name = job.select(manifest), manifest.uri
@@ -139,7 +138,7 @@ def _allocation(
 ) -> Allocation:
     use = job.cache_use(manifest)
     if not mmap:
-        reserve = job.source.take_reserve() if isinstance(job.source, HeadStartSource) else None
+        reserve = job.source.take_reserve() if job.source else None
         return Allocation(manifest.uri, demand, places, use, aligned_to=manifest, reserve=reserve)
     mapped = mapped_targets(manifest, demand, places)
     allocation = Allocation(

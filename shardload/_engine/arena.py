@@ -59,3 +59,5 @@ class Arena:
         """Give back what was not taken."""
         unused, self._stop = self._at + -self._at % mmap.PAGESIZE, self._at
         self._map.madvise(mmap.MADV_DONTNEED, unused)
+        with contextlib.suppress(OSError, AttributeError):  # or the last page would be rounded up
+            self._map.madvise(mmap.MADV_NOHUGEPAGE, unused)

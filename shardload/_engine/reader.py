@@ -15,14 +15,26 @@ from shardload._engine.destinations import Destinations
 from shardload._engine.inflater import Inflater
 from shardload._engine.placer import Placer, Segment
 from shardload._engine.ring import Buffer
+from shardload._storage.direct_io import ALIGNMENT
 from shardload._storage.source import RangeReader, Source
 from shardload._types.checksum import StoredChecksum, Term
 from shardload._types.manifest import CRC_TRAILER_BYTES, File, Mispredicted, Record
-from shardload._types.work import Chunk, Read, ReadItem, ReadTrace, Receipt, file_span, lead_start
+from shardload._types.work import (
+    GRAIN,
+    Chunk,
+    Read,
+    ReadItem,
+    ReadTrace,
+    Receipt,
+    file_span,
+    lead_start,
+)
 
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
 # In smaller blocks the interpreter's cost shows.
 _BLOCK_BYTES = 2 * MIB
+# No stall is waited for here, and a disk's queue is kept deeper.
+_LOCAL_BLOCK_BYTES = 2 * MIB
 # Chunks up to this size are read together with their neighbours, and then copied.
 _SMALL_BYTES = 64 * KIB
 
@@ -51,6 +63,8 @@ class Reader:
         self._origin, self._placer, self._read, self._into = origin, placer, read, into
         self._records, self._ring = origin.records, placer.ring
         self._landings: list[Future[None]] = []
+        self._is_local = origin.source.store.is_local
+        self._block_bytes = _LOCAL_BLOCK_BYTES if self._is_local else _BLOCK_BYTES
         self._check_s = 0.0
         self._stored = origin.stored.get(read.file)
         self._terms: list[Term] = []  # of the chunk that is being read
@@ -119,8 +133,11 @@ class Reader:
         index, start, stop = chunk
         record, flaw = self._records[index], ""
         if start == 0 and (first := lead_start(record)) < record.offset:
-            self._skip_to(first)
-            self._stream.fill(lead := memoryview(bytearray(record.offset - first)))
+            self._skip_to(first - _SMALL_BYTES)  # a short gap shares the call
+            self._stream.fill(
+                before := memoryview(bytearray(record.offset - self._stream.position))
+            )
+            lead = before[first - record.offset :]
             self._check_lead(record, lead)
             if record.mark:
                 flaw = _compare_mark(record, lead[record.mark_offset - first :][: len(record.mark)])
@@ -132,16 +149,17 @@ class Reader:
         while at < stop:
             if home is None:
                 buffer = self._ring.take()
-                block = buffer.memory[: stop - at]
+                shift = 0 if inflater else self._shift_in(buffer)
+                block = buffer.memory[shift : shift + stop - at]
             else:
-                block = home[at - start : at - start + _BLOCK_BYTES]
+                block = home[at - start : at - start + self._block_bytes]
             fill(block)
             clock = time.perf_counter()
             crc = self._check(record, at, block, crc)
             self._check_s += time.perf_counter() - clock
             if home is None:
                 items = self._items_in(index, at, at + len(block))
-                self._pass_on(buffer, [Segment(0, at, len(block), items)] if items else [])
+                self._pass_on(buffer, [Segment(shift, at, len(block), items)] if items else [])
             at += len(block)
         if inflater:
             flaw = inflater.finish() or flaw
@@ -150,6 +168,12 @@ class Reader:
             crc ^= _saved_crc(trailer)
         self._issue(index, start, at, crc, flaw)
         return 1
+
+    def _shift_in(self, buffer: Buffer) -> int:
+        """Where in `buffer` the next bytes must start, for a disk to fill it with no copy."""
+        shift = (self._stream.position - buffer.tensor.data_ptr()) % ALIGNMENT
+        is_worth_it = self._is_local and len(buffer.memory) >= _SMALL_BYTES
+        return shift if is_worth_it and shift % GRAIN == 0 else 0
 
     def _items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:
         return [] if isinstance(self._into, Held) else self._into.items_in(record, start, stop)
