@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import shardload
+from shardload._model.layout import accelerator_of
 from tests.support.cases import big_endian, flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.training import into, net, same_state
@@ -381,3 +383,11 @@ def test_strict_false_is_advised_only_where_most_of_the_model_would_load(device,
     with pytest.raises(shardload.MismatchError, match=advice) as raised:
         into(net().to(device), edit(net().state_dict()))
     assert ("strict=False" in str(raised.value)) == bool(advice)
+
+
+def test_a_gpu_group_is_told_the_models_device():
+    with FakeTensorMode():
+        model = nn.Sequential(nn.Linear(1, 1, device="meta"), nn.Linear(1, 1))
+        assert accelerator_of(model) is None
+        tensors = {"host": torch.ones(1), "inner": {"w": torch.empty(1, device="cuda:3")}}
+    assert accelerator_of(tensors) == torch.device("cuda:3")

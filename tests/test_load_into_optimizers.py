@@ -240,3 +240,12 @@ def test_a_filter_does_not_pass_for_a_fresh_optimizer(filters):
     saved = {"model": source.state_dict(), "optimizer": optimizer.state_dict()}
     with pytest.raises(shardload.MismatchError, match="leaves out the state"):
         into(model, saved, optimizer=two_groups(model), **filters)
+
+
+def test_an_optimizer_is_found_deep_down_beside_a_list_that_holds_itself():
+    (source, optimizer), model, loop = stepped(), net(), []
+    loop += [loop] * 100
+    deep = {"a": {"b": [{"c": {"d": optimizer.state_dict()}}]}}
+    resumed = two_groups(model)
+    into(model, {"model": source.state_dict(), "loop": loop, "trainer": deep}, optimizer=resumed)
+    assert_goes_on(model, resumed, source, optimizer)

@@ -11,8 +11,8 @@ from shardload._base.config import Config
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._engine.cache import TensorCache
-from shardload._engine.job import Job
 from shardload._engine.progress import ProgressOption
+from shardload._model.layout import accelerator_of
 from shardload._model.restoration import Goal, Restored, restore
 from shardload._planning.selection import Globs
 from shardload._storage.location import Location
@@ -81,9 +81,8 @@ def load_into(
     Returns:
         The rest of the saved object, the names that did not match, and the report.
     """
-    channel = channel_for(group)
-
-    def start() -> tuple[Job, Goal]:
+    channel = channel_for(group, accelerator_of(model) or device)
+    with channel.sharing_errors():
         if not isinstance(model, torch.nn.Module | Mapping):
             raise TypeError("load_into takes a module or a dict of tensors first, then the uri")
         if cache is not None and optimizer is not None:
@@ -110,9 +109,9 @@ def load_into(
             None if optimizer_uri is None else _beside(folder, optimizer_uri, storage_options)
         )
         optimizers = _with_keys(optimizer, optimizer_key)
-        return job, Goal(model, key, strict, device, optimizers, elsewhere, folder)
-
-    return restore(channel, *channel.together(start))
+        goal = Goal(model, key, strict, device, optimizers, elsewhere, folder)
+        # Starting again is safe: until every read has passed, only the same tensors are written.
+        return job.run(lambda job: restore(channel, job, goal))
 
 
 def _beside(checkpoint: Location, uri: Any, storage_options: StorageOptions) -> Location:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,16 @@ def is_plain(tensor: Any) -> bool:
     if torch_internals.has_own_operators(type(local)):
         return False
     return local.layout == torch.strided and not (local.is_quantized or local.is_nested)
+
+
+def accelerator_of(model: object) -> torch.device | None:
+    """The first device other than the CPU that holds some of a module or a dict of tensors."""
+    if isinstance(model, torch.Tensor):
+        return None if model.device.type in ("cpu", "meta") else model.device
+    parts: Iterable[object] = model.values() if isinstance(model, Mapping) else ()
+    if isinstance(model, torch.nn.Module):
+        parts = model.parameters()
+    return next(filter(None, map(accelerator_of, parts)), None)
 
 
 class Layouts:

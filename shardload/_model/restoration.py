@@ -1,6 +1,7 @@
 """`load_into`: match everything first, then read, then let the model and optimizer take it in."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,19 +63,23 @@ class Goal:
 def restore(channel: Channel, job: Job, goal: Goal) -> Restored:
     main = Filling(channel, job)
     work = channel.together(lambda: _Restoration(main, goal))
-    other = None
     is_elsewhere = goal.optimizer_location is not None or not work.saved_optimizers
-    if any_rank(channel, bool(goal.optimizers) and is_elsewhere):
-        other = _open_optimizer_file(channel, main, goal)
-    channel.together(lambda: work.request_optimizers(other or main))
-    # The optimizer's file goes first, since reading it changes nothing.
-    reports = [filling.read() for filling in (other, main) if filling]
+    with ExitStack() as connections:
+        other = None
+        if any_rank(channel, bool(goal.optimizers) and is_elsewhere):
+            other = _open_optimizer_file(channel, main, goal, connections)
+        channel.together(lambda: work.request_optimizers(other or main))
+        # The optimizer's file goes first, since reading it changes nothing.
+        reports = [filling.read() for filling in (other, main) if filling]
     return channel.together(lambda: work.finish(joined(*reports) if other else reports[0]))
 
 
-def _open_optimizer_file(channel: Channel, main: Filling, goal: Goal) -> Filling:
+def _open_optimizer_file(
+    channel: Channel, main: Filling, goal: Goal, connections: ExitStack
+) -> Filling:
     def opened(location: Location) -> Filling:
-        return Filling(channel, replace(main.job, location=location, selection=Selection()))
+        job = replace(main.job, location=location, selection=Selection())
+        return Filling(channel, connections.enter_context(job.connected()))
 
     if goal.optimizer_location is not None:
         return opened(goal.optimizer_location)
@@ -95,7 +100,7 @@ class _Restoration:
     def __init__(self, filling: Filling, goal: Goal) -> None:
         self._filling, self._goal = filling, goal
         self._names = ModelNames(filling.uri, goal.model)
-        self.saved_optimizers = list(optimizers_in(filling.selected.root))
+        self.saved_optimizers = optimizers_in(filling.selected.root)
         model = goal.model
         self._saved = self._locate(model)
         # A file without a wrapper's prefix is for the `load_state_dict` of what it wraps.
@@ -136,7 +141,7 @@ class _Restoration:
         if not self._goal.optimizers:
             return
         is_main = filling is self._filling
-        found = self.saved_optimizers if is_main else list(optimizers_in(filling.selected.root))
+        found = self.saved_optimizers if is_main else optimizers_in(filling.selected.root)
         if not found:
             raise MismatchError(
                 f"{filling.uri} holds no optimizer state dict. Pass the file that has it as "
@@ -188,7 +193,7 @@ def _require_unfiltered(filling: Filling, saved: SavedOptimizer) -> None:
     selection = filling.job.selection
     if (selection.include is None and not selection.exclude) or dense_in(saved.states):
         return
-    before = list(optimizers_in(filling.manifest.root))
+    before = optimizers_in(filling.manifest.root)
     same = [other for other in before if other.key == saved.key] or before
     if any(dense_in(other.states) for other in same):
         raise MismatchError(

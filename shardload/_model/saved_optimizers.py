@@ -27,7 +27,13 @@ class SavedOptimizer:
         return dotted(self.path)
 
 
-def optimizers_in(node: Any, path: Path = ()) -> Iterator[SavedOptimizer]:
+def optimizers_in(root: Any) -> list[SavedOptimizer]:
+    return list(_search(root, (), set()))
+
+
+def _search(node: Any, path: Path, seen: set[int]) -> Iterator[SavedOptimizer]:
+    if id(node) in seen:  # a container may hold itself, or another many times over
+        return
     items = mapping_of(node)
     if items is not None and type(items.get(_GROUPS)) is list:
         groups = [mapping_of(group) or {} for group in items[_GROUPS]]
@@ -36,9 +42,10 @@ def optimizers_in(node: Any, path: Path = ()) -> Iterator[SavedOptimizer]:
     elif items and _is_flat(items):
         yield _unflattened(path, items)
     elif len(path) < _DEEPEST and (items is not None or type(node) in (list, tuple)):
+        seen.add(id(node))
         for key, value in enumerate(node) if items is None else items.items():
             if not (type(key) is str and key.endswith("_extra_state")):  # that is the model's
-                yield from optimizers_in(value, (*path, key))
+                yield from _search(value, (*path, key), seen)
 
 
 def _is_flat(items: dict[Any, Any]) -> bool:
