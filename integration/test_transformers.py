@@ -246,7 +246,9 @@ def test_ranks_share_one_read_and_each_others_errors(ranks, bucket, mixtral):
     assert bucket.take_counts()["bytes"] <= 1.02 * pretrained.size_of(mixtral)
     ranks(3).run(lambda: dist.get_rank() == 1 and load(where, group=False))
     outcomes = ranks(3).outcomes(lambda: load(where, dtype="auto" if dist.get_rank() else "wrong"))
-    assert [(type(error), "`dtype`" in str(error)) for error in outcomes] == [(ValueError, True)] * 3
+    assert [(type(error), "`dtype`" in str(error)) for error in outcomes] == [
+        (ValueError, True)
+    ] * 3
     ranks(3).run(load, where)
 
 
