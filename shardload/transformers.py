@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import StorageOptions, Uri, make_job
+from shardload._api.options import Checksum, StorageOptions, Uri, make_job
 from shardload._api.stream import TensorStream
 from shardload._base import hosts
 from shardload._base.config import Config
-from shardload._base.errors import UnsupportedFormatError
+from shardload._base.errors import IncompleteLoadError, UnsupportedFormatError
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
 from shardload._distributed.group_channel import channel_for
@@ -47,7 +47,7 @@ def from_pretrained(
     *model_args: Any,
     storage_options: StorageOptions = None,
     group: Any = None,
-    checksum: bool = True,
+    checksum: Checksum = True,
     progress: ProgressOption = False,
     shardload_config: Config | None = None,
     **options: Any,
@@ -63,7 +63,8 @@ def from_pretrained(
         storage_options: Credentials and settings of the store, as fsspec takes them.
         group: The process group whose ranks share the read. None is the default group, if there is
             one. With False this process reads alone.
-        checksum: Whether to check the stored checksums.
+        checksum: Check the file's checksums, or else its store's. "required" refuses a load that
+            nothing can verify.
         progress: True for a bar of bytes, or a function of the bytes done and in all.
         shardload_config: shardload's limits and tuning; `config` is the model's.
         **options: Keywords of Transformers' `from_pretrained`, such as `dtype`, `device_map`,
@@ -205,6 +206,15 @@ def _arriving(channel: Channel, job: Job) -> Iterator[dict[str, Any]]:
             feed.finish()
         finally:
             feed.stop()
+        # The stream starts again by itself, but Transformers has only seen the first listing.
+        if _listing(saved[0]) != _listing(saved[-1]):
+            raise IncompleteLoadError(
+                f"{manifest.uri}: its header was damaged on the way. Load it again."
+            )
+
+
+def _listing(selected: Selected) -> list[tuple[Any, ...]]:
+    return [(name, info.shape, info.dtype) for name, info in selected.tensors.items()]
 
 
 def _read_generation_config(model: Any, folder: Path, options: dict[str, Any]) -> None:

@@ -8,7 +8,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import shardload
+from shardload._model.filling import Filling
 from shardload._model.layout import accelerator_of
+from shardload._types.manifest import Misread
 from tests.support.cases import big_endian, flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.training import into, net, same_state
@@ -391,3 +393,21 @@ def test_a_gpu_group_is_told_the_models_device():
         assert accelerator_of(model) is None
         tensors = {"host": torch.ones(1), "inner": {"w": torch.empty(1, device="cuda:3")}}
     assert accelerator_of(tensors) == torch.device("cuda:3")
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_misread_header_starts_the_load_again_only_if_all_is_rewritten(strict, monkeypatch):
+    source, model, faults, read = net(), net(), [Misread("header")], Filling.read
+
+    def fail_once(filling):
+        if faults:
+            raise faults.pop()
+        return read(filling)
+
+    monkeypatch.setattr(Filling, "read", fail_once)
+    if strict:
+        into(model, source.state_dict())
+        same_state(model, source)
+    else:
+        with pytest.raises(shardload.IncompleteLoadError, match="Build the model anew"):
+            into(model, source.state_dict(), strict=False)

@@ -110,7 +110,7 @@ def load_into(
         )
         optimizers = _with_keys(optimizer, optimizer_key)
         goal = Goal(model, key, strict, device, optimizers, elsewhere, folder)
-        # Starting again is safe: until every read has passed, only the same tensors are written.
+        # Starting again is safe: no code of the model's runs until every read has passed.
         return job.run(lambda job: restore(channel, job, goal))
 
 

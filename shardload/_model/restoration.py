@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardload._base import torch_internals
-from shardload._base.errors import MismatchError
+from shardload._base.errors import IncompleteLoadError, MismatchError
 from shardload._base.text import listed, quoted
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
@@ -26,6 +26,7 @@ from shardload._model.weights import Model, Weights
 from shardload._planning import pruning, renaming
 from shardload._planning.selection import Selection
 from shardload._storage.location import Location
+from shardload._types.manifest import Misread
 from shardload._types.tree import dense_in
 
 # What Transformers' Trainer and Accelerate call the optimizer's file, or its folder under FSDP.
@@ -70,7 +71,17 @@ def restore(channel: Channel, job: Job, goal: Goal) -> Restored:
             other = _open_optimizer_file(channel, main, goal, connections)
         channel.together(lambda: work.request_optimizers(other or main))
         # The optimizer's file goes first, since reading it changes nothing.
-        reports = [filling.read() for filling in (other, main) if filling]
+        reports = [other.read()] if other else []
+        try:
+            reports.append(main.read())
+        except Misread as error:
+            # Only a load that must fill every name is sure to overwrite what a wrong one wrote.
+            if any_rank(channel, not goal.strict or work.has_custom_code):
+                raise IncompleteLoadError(
+                    f"{main.uri}: its header was damaged on the way, so values may have been "
+                    "written under a wrong name. Build the model anew, and load it again."
+                ) from error
+            raise
     return channel.together(lambda: work.finish(joined(*reports) if other else reports[0]))
 
 
@@ -112,6 +123,7 @@ class _Restoration:
         self._is_ordered = filling.manifest.format in ("torch", "torch-legacy")
         if (pretrained := conversions.pretrained_in(model)) is not None:
             self._convert(pretrained)
+        self.has_custom_code = self._names.has_custom_code
         self._layouts = Layouts(filling.uri, goal.model, goal.device)
         self._weights = Weights(
             filling, model, self._names, self._layouts, self._saved, goal.strict
@@ -160,7 +172,7 @@ class _Restoration:
                     f"{quoted(pairing.saved.key)}. Pass optimizer_key= with a key for each."
                 )
             taken.add(pairing.saved.key)
-            keeps = self._names.has_custom_code
+            keeps = self.has_custom_code
             self._optimizers.append(
                 OptimizerState(
                     filling, optimizer, pairing, matcher, self._layouts, keeps_dtypes=keeps
