@@ -10,6 +10,7 @@ import typer
 
 import shardload
 import shardload.train
+import shardload.transformers
 from shardload._cli.app import app
 
 # The other attributes of these are plumbing between the stages.
@@ -24,7 +25,7 @@ def signature(function):
 
 
 def surface():
-    for module in (shardload, shardload.train):
+    for module in (shardload, shardload.train, shardload.transformers):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):
