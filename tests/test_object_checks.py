@@ -14,6 +14,7 @@ from tests.support.bucket import Bucket
 from tests.support.cases import save
 from tests.support.compare import assert_same
 from tests.support.hub import Hub
+from tests.support.simulated import run_ranks
 
 SMALL = Config(chunk_bytes="32KiB", concurrency=4, stream_bytes="200KiB", retries=20)
 PART_BYTES = 50_001
@@ -420,3 +421,31 @@ def test_a_load_uses_a_hash_only_if_a_check_is_required(hashed):
 def test_inspect_says_what_a_load_could_verify(kind, algorithm, sentence, bucket):
     [said] = shardload.inspect(**bucket.at(put(bucket, kind, algorithm))).checksums
     assert sentence in said
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_ranks_add_up_their_terms(seed, bucket):
+    rng, state = random.Random(seed), weights()
+    algorithm, part_bytes = rng.choice([("CRC64NVME", None), ("CRC32", PART_BYTES), ("SHA1", None)])
+    where = bucket.at(put(bucket, rng.choice(KINDS), algorithm, part_bytes))
+    split = rng.choice(["records", "rows", "replicate", "stream"])
+    options = {**where, "config": SMALL, "include": rng.choice([None, "t[14]"])}
+    options["checksum"] = "required" if options["include"] or algorithm == "SHA1" else True
+    if split != "stream" and algorithm != "SHA1":
+        bucket.faults = {"flip": 0.1}
+        bucket.random.seed(seed)
+
+    def on_a_rank(group):
+        if split == "stream":
+            with shardload.stream(**options, group=group) as tensors:
+                return dict(tensors), tensors.report
+        shard = shardload.load_shard(**options, group=group, split=split, device="cpu")
+        return dict(shard), shard.report
+
+    shards, reports = zip(*run_ranks(rng.randint(2, 5), on_a_rank), strict=True)
+    assert {report.checksum for report in reports} == {"verified"}
+    for name in ("t1", "t4") if options["include"] else state:
+        held = [shard[name] for shard in shards if name in shard]
+        assert held
+        for tensor in [torch.cat(held)] if split == "rows" else held:
+            assert torch.equal(tensor, state[name])
