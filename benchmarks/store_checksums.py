@@ -21,7 +21,7 @@ def _trial(store, checksum):
         lambda: shardload.load(f"s3://bucket/{_NAME}", checksum=checksum, **options)
     )
     assert reports[0].checksum == ("verified" if checksum else "off")
-    return figures | store.take_counts()
+    return figures | {"requests": store.take_counts()["requests"] - reports[0].retries}
 
 
 def _pairs(folder, kind, repeats):
@@ -46,7 +46,7 @@ def _row(kind, pairs):
         "Range of the pairs": f"{min(ratios):.2f} to {max(ratios):.2f}",
         "Seconds, off and on": both("seconds", ".2f"),
         "CPU seconds": both("cpu_s", ".2f"),
-        "Requests": both("requests", ".0f"),
+        "Requests, less retries": both("requests", ".0f"),
     }
 
 
