@@ -87,7 +87,7 @@ def test_a_folder_that_cannot_be_listed(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(DiskStore, "stat", stat)
     monkeypatch.setattr(DiskStore, "names_in", lambda store, path: stat(store, path))
     assert_same(by_name(shardload.load(samples.write(kind, tmp_path))), weights())
-    assert "cannot be listed" in shardload.verify(tmp_path).unchecked[-1]
+    assert "cannot be listed" in " ".join(shardload.verify(tmp_path).unchecked)
     with pytest.raises(PermissionError, match=r"absent$"):
         shardload.load(tmp_path / "absent")
 

@@ -142,7 +142,8 @@ def test_a_raised_max_nesting_outlasts_the_recursion_limit():
     depth, config = 5000, shardload.Config(max_nesting=6000)
     pair = save([torch.ones(2), torch.zeros(1)])
     data = change(pair, "data.pkl", lambda pickled: pickled[:-1] + b"\x85" * depth + b".")
-    [first, second] = shardload.inspect(io.BytesIO(data), config=config).tensors
+    manifest = shardload.inspect(io.BytesIO(data), config=config)
+    [first, second] = pickle.loads(pickle.dumps(manifest)).tensors  # as other ranks get it
     assert first == "0." * depth + "0"
     loaded = load(data, config=config, exclude=second)
     for _ in range(depth):

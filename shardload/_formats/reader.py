@@ -11,6 +11,7 @@ from shardload._base.errors import (
     UnsafeCheckpointError,
     UnsupportedFormatError,
 )
+from shardload._base.text import printable
 from shardload._formats import contents, listing, object_checks, unused_records, whole_folder
 from shardload._formats.contents import Contents
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
@@ -77,6 +78,7 @@ def _read(builder: ManifestBuilder) -> Manifest:
         unchecked=tuple(dict.fromkeys(builder.unchecked)),
         part_of=found.part_of,
         object_checks=checks,
+        may_be_deep=builder.config.max_nesting > Config.max_nesting,
         disputed={
             name: disputed[part]
             for name, info in (tensors.items() if disputed else ())
@@ -119,6 +121,6 @@ def _tensors_set_aside(
     for label, root in builder.aside:
         seen[label] += 1  # two folders may each have a file of one name
         prefix = f"{label}#{seen[label]}" if seen[label] > 1 else label
-        for name, info in name_tensors(label, root, builder.config).items():
+        for name, info in name_tensors(printable(label), root, builder.config).items():
             if not _records_of([info]) <= used:
                 yield f"{prefix}:{name}", replace(info, name=f"{prefix}:{name}")

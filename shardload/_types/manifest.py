@@ -12,7 +12,7 @@ from shardload._base.errors import CorruptCheckpointError, IncompleteLoadError
 from shardload._base.text import format_size
 from shardload._types.checksum import OWN_CRCS, ObjectCheck, uncovered
 from shardload._types.geometry import Shape
-from shardload._types.tree import Dense, Global
+from shardload._types.tree import Dense, Global, inner_first
 
 if TYPE_CHECKING:
     import torch
@@ -115,6 +115,12 @@ class Manifest:
     disputed: Mapping[str, str] = field(default_factory=dict)
     # By file whose records have no CRC: how its store's checksum can be used, or why not.
     object_checks: Mapping[int, ObjectCheck | str] = field(default_factory=dict)
+    # Whether `root` may nest more deeply than pickle can recurse.
+    may_be_deep: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle recurses only into what it has not met yet.
+        return {"_branches": inner_first(self.root) if self.may_be_deep else [], **vars(self)}
 
     @property
     def checksums(self) -> tuple[str, ...]:

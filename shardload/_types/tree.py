@@ -147,5 +147,20 @@ def nodes_in(root: Any) -> Iterator[Any]:
         yield node
 
 
+def inner_first(root: Any) -> list[Any]:
+    """The branches of a tree, each after those that it holds."""
+    found: list[Any] = []
+    seen: set[int] = set()
+    pending = [(root, False)]
+    while pending:
+        node, is_done = pending.pop()
+        if is_done:
+            found.append(node)
+        elif type(node) in BRANCHES and id(node) not in seen:
+            seen.add(id(node))
+            pending += [(node, True), *((child, False) for child in children(node))]
+    return found
+
+
 def pieces_of(dense: Dense) -> tuple[Piece, ...]:
     return dense.pieces if isinstance(dense, Tiled) else (Piece(Box.whole(dense.shape), dense),)
