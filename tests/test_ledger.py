@@ -114,6 +114,13 @@ def test_a_record_is_corrupt_only_once_it_reads_the_same_twice():
     assert BLAME.corruption(ledger.damage).tensors == ("layer.weight",)
 
 
+def test_a_chunk_that_has_read_the_same_twice_is_not_read_again():
+    ledger, chunks, [steady, other] = ledger_for([(0, 100), (100, 256)])
+    for crc, suspects in ((1, chunks), (2, chunks[1:])):
+        ledger.enter(chunks, [steady, other._replace(crc=crc)])
+        assert ledger.suspects() == suspects
+
+
 def test_only_the_chunk_with_a_bad_header_is_read_again():
     ledger, chunks, [first, second] = ledger_for([(0, 100), (100, 256)])
     ledger.enter(chunks, [first._replace(flaw="has a bad header"), second])

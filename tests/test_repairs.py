@@ -4,11 +4,13 @@ import io
 import itertools
 import zipfile
 
+import fsspec
 import pytest
 import torch
 
 import shardload
 from shardload import Config
+from shardload._engine.job import Job
 from shardload._storage.source import RangeReader
 from tests.support.cases import flip, save
 from tests.support.compare import assert_same, raw
@@ -79,18 +81,31 @@ def test_a_saved_crc_that_arrived_wrong_is_corrected_from_the_directory(bucket, 
     assert not once
 
 
-def test_a_file_replaced_before_its_directory_is_read_again_is_not_called_corrupt(bucket):
-    bucket.put("x.pt", flip(save(SAVED), MIDDLE))
-    starts = []
+def test_a_file_replaced_before_its_directory_is_read_again_is_not_called_corrupt(
+    bucket, monkeypatch
+):
+    read_manifest = Job.read_manifest
 
-    def replace_at_the_second_reading(request):
-        starts.append(request.headers["Range"].startswith("bytes=0-"))
-        if starts[-1] and sum(starts) == 2:
+    def after_a_replacement(self, skew=0):
+        if skew:
             bucket.put("x.pt", SAVED)
+        return read_manifest(self, skew)
 
-    bucket.intercept = replace_at_the_second_reading
+    bucket.put("x.pt", flip(save(SAVED), MIDDLE))
+    monkeypatch.setattr(Job, "read_manifest", after_a_replacement)
     with pytest.raises(shardload.SourceChangedError):
-        shardload.load(**bucket.at("x.pt", "http"), include="b")
+        shardload.load(**bucket.at("x.pt", "http"))
+
+
+def test_a_store_that_cannot_pin_a_version_is_asked_again_after_the_reads(spoil):
+    def replace(_, buffer):
+        if MIDDLE in bytes(buffer):
+            store.pipe("x.pt", save(SAVED | {"d": torch.ones(1)}))
+
+    (store := fsspec.filesystem("memory")).pipe("x.pt", save(SAVED))
+    spoil(replace)
+    with pytest.raises(shardload.SourceChangedError):
+        shardload.load("memory://x.pt", include="b")
 
 
 def test_a_header_that_contradicts_the_directory_is_damage():

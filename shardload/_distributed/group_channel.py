@@ -114,6 +114,10 @@ class GroupChannel(Channel):
                     waiting = self._group.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG)
                     waiting.wait(datetime.timedelta(milliseconds=1))
 
+    def close(self) -> None:
+        """For a group that is ours alone: end its threads and connections now."""
+        self._group = None
+
     def _step(
         self,
         payload: Callable[[], T],

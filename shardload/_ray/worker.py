@@ -178,6 +178,8 @@ def leave_group(_: Any, worker: _Worker) -> None:
         if not worker.running.done() and isinstance(worker.channel, GroupChannel):
             worker.channel.hang_up()
         wait([worker.running])
+    if isinstance(worker.channel, GroupChannel):
+        worker.channel.close()
     worker.running, worker.rendezvous, worker.channel = None, None, Channel()
 
 
