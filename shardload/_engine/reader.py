@@ -33,8 +33,6 @@ from shardload._types.work import (
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
 # In smaller blocks the interpreter's cost shows.
 _BLOCK_BYTES = 2 * MIB
-# No stall is waited for here, and a disk's queue is kept deeper.
-_LOCAL_BLOCK_BYTES = 2 * MIB
 # Chunks up to this size are read together with their neighbours, and then copied.
 _SMALL_BYTES = 64 * KIB
 
@@ -63,8 +61,6 @@ class Reader:
         self._origin, self._placer, self._read, self._into = origin, placer, read, into
         self._records, self._ring = origin.records, placer.ring
         self._landings: list[Future[None]] = []
-        self._is_local = origin.source.store.is_local
-        self._block_bytes = _LOCAL_BLOCK_BYTES if self._is_local else _BLOCK_BYTES
         self._check_s = 0.0
         self._stored = origin.stored.get(read.file)
         self._terms: list[Term] = []  # of the chunk that is being read
@@ -152,7 +148,7 @@ class Reader:
                 shift = 0 if inflater else self._shift_in(buffer)
                 block = buffer.memory[shift : shift + stop - at]
             else:
-                block = home[at - start : at - start + self._block_bytes]
+                block = home[at - start : at - start + _BLOCK_BYTES]
             fill(block)
             clock = time.perf_counter()
             crc = self._check(record, at, block, crc)
@@ -172,7 +168,7 @@ class Reader:
     def _shift_in(self, buffer: Buffer) -> int:
         """Where in `buffer` the next bytes must start, for a disk to fill it with no copy."""
         shift = (self._stream.position - buffer.tensor.data_ptr()) % ALIGNMENT
-        is_worth_it = self._is_local and len(buffer.memory) >= _SMALL_BYTES
+        is_worth_it = self._origin.source.store.is_local and len(buffer.memory) >= _SMALL_BYTES
         return shift if is_worth_it and shift % GRAIN == 0 else 0
 
     def _items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:
