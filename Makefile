@@ -5,11 +5,13 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 DEEPSPEED := deepspeed==0.20.3
 DEEPSPEED_VENV ?= $(VENV)-deepspeed
+VLLM := vllm==0.35.0 xgrammar==0.2.9
+VLLM_VENV ?= $(VENV)-vllm
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
-.PHONY: demo test test-deepspeed lint bench fuzz mutate chaos
+.PHONY: demo test test-deepspeed test-vllm lint bench fuzz mutate chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -19,6 +21,9 @@ test: $(VENV)/.with-test
 
 test-deepspeed: $(DEEPSPEED_VENV)/.installed
 	$(DEEPSPEED_VENV)/bin/python -m pytest hosts/deepspeed $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m pytest hosts/vllm $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -56,4 +61,13 @@ $(DEEPSPEED_VENV)/.installed: $(VENV)/.with-test
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
 		> "$$(echo $(DEEPSPEED_VENV)/lib/python*/site-packages)/main.pth"
 	DS_ACCELERATOR=cpu $(DEEPSPEED_VENV)/bin/python -m pip install --quiet $(TORCH) $(DEEPSPEED)
+	touch $@
+
+# Apart, since vLLM needs an older Transformers. It borrows the main one's torch too.
+$(VLLM_VENV)/.installed: $(VENV)/.with-test hosts/vllm/requirements.txt
+	$(BIN)/python -m venv $(VLLM_VENV)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
+		> "$$(echo $(VLLM_VENV)/lib/python*/site-packages)/main.pth"
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile $(TORCH) -r hosts/vllm/requirements.txt
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-deps $(VLLM)
 	touch $@

@@ -9,13 +9,15 @@ import pytest
 import typer
 
 import shardload
+import shardload.dcp
+import shardload.lightning
 import shardload.train
 import shardload.transformers
 from shardload._cli.app import app
 
 # The other attributes of these are plumbing between the stages.
 PUBLIC_ATTRIBUTES = {"Manifest": ["uri", "format", "byteorder", "tensors", "nbytes"]}
-MADE_BY_USERS = {"Config", "TensorCache", "LoadCallback"}
+MADE_BY_USERS = {"Config", "TensorCache", "LoadCallback", "Reader", "CheckpointIO"}
 
 
 def signature(function):
@@ -25,7 +27,8 @@ def signature(function):
 
 
 def surface():
-    for module in (shardload, shardload.train, shardload.transformers):
+    adapters = shardload.dcp, shardload.lightning, shardload.train, shardload.transformers
+    for module in (shardload, *adapters):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):

@@ -29,9 +29,9 @@ from shardload._types.work import Share, Target
 class Filling:
     """Every rank of the channel makes one, adds what it wants, and calls `read`."""
 
-    def __init__(self, channel: Channel, job: Job) -> None:
+    def __init__(self, channel: Channel, job: Job, manifest: Manifest | None = None) -> None:
         self._channel, self.job = channel, job
-        self.manifest = manifest = collective.shared_manifest(channel, job)
+        self.manifest = manifest = manifest or collective.shared_manifest(channel, job)
         self.uri = manifest.uri
         self.selected = channel.together(lambda: job.select(manifest))
         self._resolver = Resolver(manifest.uri, job.reading.weights_only)

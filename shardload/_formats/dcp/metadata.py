@@ -67,6 +67,13 @@ def fetch(builder: ManifestBuilder, metadata: CachedFile) -> bytes:
 
 
 def parse(builder: ManifestBuilder, metadata: CachedFile) -> list[Entry]:
+    return parse_with_fields(builder, metadata)[0]
+
+
+def parse_with_fields(
+    builder: ManifestBuilder, metadata: CachedFile
+) -> tuple[list[Entry], dict[str, Any]]:
+    """Its entries, and all its fields as inert trees."""
     name, machine = metadata.name, _MetadataMachine("utf-8")
     with parsing(name, "it"):
         try:
@@ -84,7 +91,7 @@ def parse(builder: ManifestBuilder, metadata: CachedFile) -> list[Entry]:
                     f"{name} refers to {quoted(found.path)}, which a Distributed Checkpoint has "
                     "no use for. To ignore it, pass weights_only=False."
                 )
-        return _entries(name, _fields(root))
+        return _entries(name, _fields(root)), _fields(root)
 
 
 def _fields(node: Any) -> dict[str, Any]:

@@ -1,0 +1,247 @@
+"""Carries out one rank's load plan: reads its items, and hands them to the planner."""
+
+import functools
+import io
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from shardload._base.errors import CorruptCheckpointError, MismatchError
+from shardload._base.text import quoted
+from shardload._dcp.catalog import Catalog
+from shardload._distributed.channel import Channel
+from shardload._distributed.devices import CPU
+from shardload._engine import collective
+from shardload._engine.job import Job
+from shardload._engine.report import Report, joined
+from shardload._formats.naming import name_tensors
+from shardload._model import saved_dtensors
+from shardload._model.filling import Filling
+from shardload._model.layout import Layout, Layouts, is_plain
+from shardload._planning.blocks import Block
+from shardload._planning.bundles import bundles_of
+from shardload._planning.selection import records_under
+from shardload._rebuild.builder import Builder
+from shardload._types.geometry import Box, Region, add
+from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.tree import Dense, View
+
+_TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
+
+
+@dataclass(eq=False)
+class _Request:
+    item: ReadItem
+    node: Any
+    tensors: list[TensorInfo]  # those in `node`
+    box: Box | None = None  # None for a value that is not a tensor
+    in_place: torch.Tensor | None = None
+    target: int | None = None  # None if all of `node` is built
+
+    @property
+    def is_dense(self) -> bool:
+        return self.box is not None and self.tensors[0].kind == "dense"
+
+    @property
+    def staged_bytes(self) -> int:
+        if self.box is None or not self.is_dense:
+            return sum(info.nbytes for info in self.tensors)
+        size = self.tensors[0].parts[0].dtype.itemsize
+        return 0 if self.in_place is not None else math.prod(self.box.shape) * size
+
+
+class Serving:
+    """Every rank of the channel makes one, and calls `run`."""
+
+    def __init__(
+        self, channel: Channel, catalog: Catalog, items: Sequence[ReadItem], planner: LoadPlanner
+    ) -> None:
+        self._channel, self._catalog, self._items, self._planner = channel, catalog, items, planner
+        # These outlast a try, so that a planner is given no item twice.
+        self._committed: set[int] = set()
+        self._reports: list[Report] = []
+
+    def run(self, job: Job) -> Report:
+        with self._channel.sharing_errors():
+            job.run(self._try)
+        return functools.reduce(joined, self._reports)
+
+    def _try(self, job: Job) -> None:
+        channel = self._channel
+        budget = {"Config.stream_bytes": job.config.stream_bytes}
+        manifest = collective.shared_manifest(channel, job, **budget)
+        requests = channel.together(lambda: self._requests(job, manifest))
+        undisputed = replace(manifest, disputed={})  # none of those is asked for
+        for batch in _rounds(channel, manifest, requests, job.config.stream_bytes):
+            self._serve(Filling(channel, job, undisputed), batch)
+
+    def _requests(self, job: Job, manifest: Manifest) -> list[_Request]:
+        self._catalog.require_unchanged(manifest)
+        left = (item for item in self._items if id(item) not in self._committed)
+        requests = [self._request(job, manifest, item) for item in left]
+        _require_undisputed(manifest, requests)
+        # Another planner may resolve every item to one buffer, or count on a commit after each.
+        if _has_default_hooks(self._planner):
+            for request in requests:
+                if request.is_dense and is_plain(tensor := self._resolve(manifest.uri, request)):
+                    request.in_place = tensor
+            _stage_overlaps(requests)
+        return requests
+
+    def _request(self, job: Job, manifest: Manifest, item: ReadItem) -> _Request:
+        uri, name = manifest.uri, item.storage_index.fqn
+        node = self._catalog.node(manifest, name)
+        tensors = list(name_tensors(uri, node, job.config).values())
+        if item.type == LoadItemType.BYTE_IO:
+            return _Request(item, node, tensors)
+        if len(tensors) != 1 or tensors[0].node is not node or tensors[0].kind == "meta":
+            raise MismatchError(f"{uri} holds no tensor's values under {quoted(name)}.")
+        info = replace(tensors[0], name=name)
+        info = saved_dtensors.usable(uri, info, None, Layouts(uri, None, CPU))
+        origin = tuple(item.storage_offsets)
+        box = Box(
+            add(tuple(item.storage_index.offset or [0] * len(origin)), origin), (*item.lengths,)
+        )
+        if not _lies_within(box, info):
+            raise MismatchError(
+                f"{uri}: the planner asks for {box.shape} at {box.origin} of {quoted(name)}, "
+                f"which has the shape {info.shape}."
+            )
+        return _Request(item, info.node, [info], box)
+
+    def _resolve(self, uri: str, request: _Request) -> torch.Tensor:
+        item = request.item
+        tensor = self._planner.resolve_tensor(item).detach()
+        if tuple(tensor.shape) != tuple(item.lengths) or tensor.is_meta:
+            raise MismatchError(
+                f"{uri}: the planner resolves {tuple(item.lengths)} of "
+                f"{quoted(item.storage_index.fqn)} to {tuple(tensor.shape)} on {tensor.device}. "
+                "It must give a tensor with memory, of the item's shape."
+            )
+        return tensor
+
+    def _serve(self, filling: Filling, requests: list[_Request]) -> None:
+        for request in requests:
+            if (box := request.box) is None or not request.is_dense:
+                filling.add_whole(request.node)
+                continue
+            [info], local = request.tensors, request.in_place
+            dtype, device = (
+                (info.parts[0].dtype, CPU) if local is None else (local.dtype, local.device)
+            )
+            layout = Layout(info.shape, box.shape, [(box, (0,) * len(box.shape))], device)
+            request.target = filling.add(info, layout, dtype, local)
+        self._reports.append(filling.read())
+        builder = filling.builder()
+        for request in requests:
+            if request.in_place is None:
+                self._hand_over(filling, builder, request)
+            self._committed.add(id(request.item))
+        self._channel.vote()
+
+    def _hand_over(self, filling: Filling, builder: Builder, request: _Request) -> None:
+        if request.box is None:
+            # Planners unpickle this without limits, so it is written anew from what was allowed.
+            torch.save(builder.build(request.node), pickled := io.BytesIO())
+            pickled.seek(0)
+            self._planner.load_bytes(request.item, pickled)
+            return
+        if request.target is not None:
+            values = filling.targets[request.target]
+        elif request.box.shape == request.tensors[0].shape:
+            values = builder.build(request.node)
+        else:
+            values = builder.build(request.node)[request.box.slices]
+        tensor = self._resolve(filling.uri, request)
+        tensor.copy_(values.detach())
+        self._planner.commit_tensor(request.item, tensor)
+
+
+def _has_default_hooks(planner: LoadPlanner) -> bool:
+    return all(
+        getattr(getattr(planner, hook, None), "__func__", None) is getattr(DefaultLoadPlanner, hook)
+        for hook in _TENSOR_HOOKS
+    )
+
+
+def _lies_within(box: Box, info: TensorInfo) -> bool:
+    return len(box.shape) == len(info.shape) and all(
+        count == 0 or 0 <= start <= size - count
+        for start, count, size in zip(box.origin, box.shape, info.shape, strict=True)
+    )
+
+
+def _require_undisputed(manifest: Manifest, requests: list[_Request]) -> None:
+    wanted = {part for request in requests for info in request.tensors for part in info.parts}
+    for name, cause in manifest.disputed.items():
+        if not wanted.isdisjoint(manifest.tensors[name].parts):
+            error = CorruptCheckpointError(
+                f"{cause}. If that file is from another checkpoint, restore the right one. If each "
+                f"rank has its own {quoted(name)}, leave it out of the state dict."
+            )
+            error.tensors = (name,)
+            raise error
+
+
+def _stage_overlaps(requests: list[_Request]) -> None:
+    """Two reads into the same memory, as tied weights would have, could leave a mix of both."""
+    spans = []
+    for request in requests:
+        if (tensor := request.in_place) is not None and tensor.numel():
+            nbytes = Region(0, tuple(tensor.shape), tensor.stride()).reach * tensor.element_size()
+            spans.append((tensor.device, tensor.data_ptr(), nbytes, request))
+    taken_until: dict[torch.device, int] = defaultdict(int)
+    for device, start, nbytes, request in sorted(spans, key=lambda span: span[1]):
+        if start < taken_until[device]:
+            request.in_place = None
+        else:
+            taken_until[device] = start + nbytes
+
+
+def _rounds(
+    channel: Channel, manifest: Manifest, requests: list[_Request], budget: int
+) -> list[list[_Request]]:
+    """Cut at the same tensors on all ranks, so that each stages about `budget` bytes at once."""
+    if channel.maximum(numpy.array([sum(r.staged_bytes for r in requests)]))[0] <= budget:
+        return [requests]
+    count, bundle_of = _bundles(manifest)
+    places = [bundle_of.get(min(records_under(r.tensors), default=-1), 0) for r in requests]
+    sizes = numpy.zeros(count, numpy.int64)
+    numpy.add.at(sizes, numpy.array(places, int), [request.staged_bytes for request in requests])
+    rounds: list[list[_Request]] = [[]]
+    round_of, staged = [], 0
+    for size in channel.maximum(sizes).tolist():
+        if size and staged and staged + size > budget:
+            rounds.append([])
+            staged = 0
+        staged += size
+        round_of.append(rounds[-1])
+    for request, place in zip(requests, places, strict=True):
+        round_of[place].append(request)
+    return rounds
+
+
+def _bundles(manifest: Manifest) -> tuple[int, dict[int, int]]:
+    """How many there are, and each record's. Bytes under one checksum are in one bundle."""
+    first_in_file: dict[int, int] = {}
+
+    def checked_with(_: Dense, view: View) -> Block:
+        index, record = view.record, manifest.records[view.record]
+        if record.crc is None:  # only a store's checksum of the whole file can cover it
+            index = first_in_file.setdefault(record.file, index)
+        return Block(index, 0, 0)
+
+    tensors = list(manifest.tensors.values())
+    bundles = bundles_of(manifest.records, tensors, checked_with)
+    return len(bundles), {
+        record: place
+        for place, bundle in enumerate(bundles)
+        for record in records_under(tensors[member] for member in bundle.members)
+    }
