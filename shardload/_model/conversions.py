@@ -19,7 +19,7 @@ from shardload._model.names import ModelNames, canonical
 from shardload._model.tiling import Tiling
 from shardload._types.manifest import TensorInfo
 
-OLDEST_TRANSFORMERS = "5.0"
+OLDEST_TRANSFORMERS = "5.27"
 
 _SAVE_PRETRAINED_FILE = re.compile(r"(^|/)(model\.|pytorch_model\.)(\w+\.)?(safetensors|bin|index)")
 # Buffers that models used to save, which `from_pretrained` passes over.
