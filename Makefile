@@ -7,6 +7,8 @@ DEEPSPEED := deepspeed==0.20.3
 DEEPSPEED_VENV ?= $(VENV)-deepspeed
 VLLM := vllm==0.35.0 xgrammar==0.2.9
 VLLM_VENV ?= $(VENV)-vllm
+# Test files that run at once. Many start a Ray or several ranks, so more than this gains little.
+JOBS ?= 2
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
@@ -17,7 +19,7 @@ demo: $(VENV)/.base
 	$(BIN)/shardload demo
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-deepspeed: $(DEEPSPEED_VENV)/.installed
 	$(DEEPSPEED_VENV)/bin/python -m pytest hosts/deepspeed $(ARGS)

@@ -39,7 +39,7 @@ def test_a_token_is_refreshed_during_the_load(outage, gcs):
     def revoke():
         gcs.token_failures, gcs.token = list(OUTAGES[outage]), None
 
-    gcs.latency_s, config = 0.01, Config(chunk_bytes="16KiB", concurrency=4)
+    gcs.latency_s, config = 0.03, Config(chunk_bytes="16KiB", concurrency=4)
     loaded = shardload.load(**gcs.at("x.pt", "gs"), config=config, progress=once_under_way(revoke))
     assert_same(loaded, STATE)
     assert gcs.granted == 2  # not one for each reader

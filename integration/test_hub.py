@@ -54,7 +54,7 @@ def test_a_file_is_not_resolved_for_each_range(scheme, hub):
 
 @both_uris
 def test_an_expired_cdn_url_is_resolved_again(scheme, hub):
-    hub.latency_s, expire = 0.01, once_under_way(lambda: setattr(hub, "signing_key", 1))
+    hub.latency_s, expire = 0.03, once_under_way(lambda: setattr(hub, "signing_key", 1))
     assert_same(shardload.load(**hub.at("x.pt", scheme), config=IN_STEPS, progress=expire), STATE)
     assert hub.signing_key == 1
     assert hub.take_counts()["resolves"] <= (3 if scheme == "hf" else 13)

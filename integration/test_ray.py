@@ -19,6 +19,7 @@ from integration.support.workers import (
     worker_processes,
 )
 from shardload import Config
+from tests.support import minio as minio_server
 from tests.support import samples
 from tests.support.cases import CASES, LOADABLE, flip, save
 from tests.support.compare import assert_same, raw
@@ -84,6 +85,17 @@ def test_real_gpt2_weights(store, actors, bucket, gpt2_file, request):
         assert max(rank.bytes_read for rank in report.ranks) <= 1.1 * report.bytes_read / count
         assert report.checksum == "verified"
     (bucket.folder / "gpt2.pt").unlink()
+
+
+@pytest.mark.hub
+@pytest.mark.minio
+def test_real_gpt2_weights_over_https(actors, gpt2_file, tmp_path):
+    with minio_server.serve(tmp_path, tls=True) as options:
+        s3fs.S3FileSystem(**options).put_file(gpt2_file, "bucket/gpt2.pt")
+        where = {"uri": "s3://bucket/gpt2.pt", "storage_options": options}
+        with shardload.load_distributed(**where, world=actors[:2]) as loaded:
+            assert_same(loaded.gather(), torch.load(gpt2_file))
+            assert loaded.report.checksum == "verified"
 
 
 def test_shards_live_in_the_callers_actors(actors, bucket):

@@ -135,7 +135,7 @@ def test_expired_credentials_are_refreshed(when, transport, aws, tmp_path, monke
     if when == "before the load":
         shardload.inspect("s3://models/x.pt", storage_options=options, config=config)
         rotate()
-    aws.latency_s, reports = 0.01, []
+    aws.latency_s, reports = 0.03, []
     loaded = load(options, config=config, progress=once_under_way(rotate), on_report=reports.append)
     assert_same(loaded, STATE)
     assert reports[0].retries > 0
@@ -200,7 +200,7 @@ def test_a_ray_train_checkpoint_is_read_pinned(kind, bucket):
     bucket.put("run/x.pt", STATE)
     assert isinstance(Location.of(checkpoint).connect(Config()), SignedStore)
     assert_same(shardload.load(checkpoint), STATE)
-    bucket.latency_s = 0.01
+    bucket.latency_s = 0.03
     replace = once_under_way(lambda: bucket.put("run/x.pt", {"w": -STATE["w"]}))
     with pytest.raises(shardload.SourceChangedError):
         shardload.load(checkpoint, checksum=False, config=Config(**IN_STEPS), progress=replace)

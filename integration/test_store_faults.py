@@ -1,6 +1,7 @@
 """A bad network, a replaced object and secrets, in one process."""
 
 import logging
+import itertools
 import os
 import threading
 import traceback
@@ -123,10 +124,10 @@ def test_a_server_that_ignores_range_is_noticed(transport, bucket):
 def test_an_object_replaced_by_one_of_the_same_size(scheme, transport, bucket):
     # With no checksum, only the version can tell. The store also refuses If-Match.
     bucket.put("x.pt", save(state(), legacy=True))
-    bucket.latency_s, bucket.knows_if_match = 0.02, False
-    replace = once_under_way(lambda: bucket.put("x.pt", save(state(1), legacy=True)))
+    bucket.knows_if_match, requests, other = False, itertools.count(), save(state(1), legacy=True)
+    bucket.intercept = lambda _: next(requests) == 30 and not bucket.put("x.pt", other)
     with pytest.raises(shardload.SourceChangedError, match=r"x\.pt was replaced"):
-        load(bucket, scheme, replace, transport=transport)
+        load(bucket, scheme, transport=transport)
     assert_same(load(bucket, scheme, transport=transport)[0], state(1))
 
 

@@ -320,7 +320,7 @@ def test_bytes_after_the_stated_length_are_not_data(serve, transport):
 @both
 def test_the_version_is_pinned(front, bucket):
     bucket.put("x.pt", save(state(), legacy=True))  # no checksum, so only the version can tell
-    bucket.latency_s = 0.02
+    bucket.latency_s = 0.05
     replace = once_under_way(lambda: bucket.put("x.pt", save(state(1), legacy=True)))
     with pytest.raises(shardload.SourceChangedError):
         load(front, replace, concurrency=2)

@@ -16,7 +16,7 @@ import shardload.transformers
 from shardload._cli.app import app
 
 # The other attributes of these are plumbing between the stages.
-PUBLIC_ATTRIBUTES = {"Manifest": ["uri", "format", "byteorder", "tensors", "nbytes"]}
+PUBLIC_ATTRIBUTES = {"Manifest": ["uri", "format", "byteorder", "tensors", "nbytes", "checksums"]}
 MADE_BY_USERS = {"Config", "TensorCache", "LoadCallback", "Reader", "CheckpointIO"}
 
 

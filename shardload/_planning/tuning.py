@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardload._base.config import MIB, Config
 from shardload._types.manifest import Manifest
-from shardload._types.work import GRAIN, NodeInfo
+from shardload._types.work import NodeInfo
 
 # A bucket gives about 85 MB/s a connection, and a core keeps up with about this many.
 _CONNECTIONS_PER_CORE = 24
@@ -57,8 +57,3 @@ def request_bytes(manifest: Manifest, load: int, concurrency: int, config: Confi
     # Full waves: one request more than the connections would take as long as twice as many.
     waves = max(1, math.ceil(load / (concurrency * largest)))
     return max(_LEAST_REQUEST, math.ceil(1.01 * load / (concurrency * waves)))
-
-
-def round_bytes(config: Config) -> int:
-    """Staging holds two rounds being read, one message going out and one coming in."""
-    return config.staging_bytes // 4 // GRAIN * GRAIN
