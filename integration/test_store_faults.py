@@ -1,7 +1,7 @@
 """A bad network, a replaced object and secrets, in one process."""
 
-import logging
 import itertools
+import logging
 import os
 import threading
 import traceback
