@@ -8,6 +8,9 @@ import pytest
 from tests.support import loopback
 
 loopback.apply()
+# Test files run side by side: Ray's workers would starve at their usual low priority, and torch's
+# threads would spin against each other.
+os.environ.update(RAY_worker_niceness="0", OMP_NUM_THREADS="1")
 # Ray workers and spawned ranks import the tests' own functions.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
