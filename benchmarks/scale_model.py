@@ -19,7 +19,7 @@ from shardload._planning import tuning
 from shardload._planning.census import Census, RecordTable
 from shardload._planning.division import Division
 from shardload._planning.pieces import packed_offsets, pieces_for, ranges_in
-from shardload._planning.plan import census_of, requests_by_rank
+from shardload._planning.plan import requests_by_rank
 from shardload._planning.ranges import merged, ranges_of
 from shardload._planning.requests import RequestPlanner
 from shardload._planning.selection import Selection, select
@@ -92,7 +92,7 @@ def _plan_one_rank(selected, items_of, nodes, census, owed):
     """Rank 0's own steps, given what the others would have told it."""
     size, items = len(nodes), items_of(0)
     wanted = merged(ranges_of(items))
-    Census.of_rank(table := RecordTable(selected.manifest), wanted, (), size, CONFIG)
+    Census.of_ranks(table := RecordTable(selected.manifest), [wanted], (), size, CONFIG)
     division = Division(table, census, size, CONFIG.staging_bytes)
     due, stripes = _pieces(items, division), division.stripes
     stripe_of, striped = stripes.to_read(ranges_in(owed))
@@ -135,7 +135,7 @@ def _row(selected, layout, size, items_of):
     with gc_paused():
         everyone = [items_of(rank) for rank in range(size)]
     wanted, table = [merged(ranges_of(items)) for items in everyone], RecordTable(manifest)
-    census = census_of(table, wanted, (), CONFIG)
+    census = Census.of_ranks(table, wanted, (), len(wanted), CONFIG)
     division = Division(table, census, size, CONFIG.staging_bytes)
     # By window and rank, the bytes that come in and go out; and what rank 0 is asked for.
     traffic, owed = np.zeros((2, division.stripes.windows, size)), []

@@ -174,7 +174,7 @@ class Session(ExitStack):
     ) -> Division:
         channel, config = self._channel, self._job.config
         table = RecordTable(self._manifest, scope)
-        sums, maxima = Census.of_rank(table, wanted, skipped, channel.size, config)
+        sums, maxima = Census.of_ranks(table, [wanted], skipped, channel.size, config)
         # The rank with the least staging decides, since stripes are the same for all.
         most = channel.maximum(numpy.append(maxima, -config.staging_bytes))
         census = Census(channel.sum(sums), most[:-1].reshape(maxima.shape))

@@ -43,30 +43,31 @@ class Census(NamedTuple):
     maxima: Ints  # by record: minus the first wanted byte, and the end of the last
 
     @classmethod
-    def of_rank(
+    def of_ranks(
         cls,
         table: RecordTable,
-        wanted: Ranges,
+        wanted: Sequence[Ranges],
         skipped: Collection[int],
         world_size: int,
         config: Config,
     ) -> "Census":
-        """`wanted` is merged."""
+        """Of some of the world's ranks. `wanted` has the merged ranges of each."""
         sums = numpy.zeros((4, len(table.index)), numpy.int64)
         maxima = numpy.full((2, len(table.index)), _NEVER)
         holders, skips, votes, edges = sums
-        rows, start, stop = table.rows_of(wanted[:, 0]), wanted[:, 1], wanted[:, 2]
-        holders[rows] = 1
         if skipped:
-            skips[:] = numpy.isin(table.index, _column(list(skipped)))
-        if world_size > 1:
-            in_small_runs, count = _small_runs(table, wanted, world_size, config.gap_bytes)
-            is_more_than_few = count > max(2, _FEW_REQUESTS // world_size)
-            votes[in_small_runs] = VOTES_TO_STRIPE if count > _FEW_REQUESTS else is_more_than_few
-        numpy.add.at(edges, rows, fingerprint(start, stop))
+            skips += len(wanted) * numpy.isin(table.index, _column(list(skipped)))
+        for ranges in wanted:
+            rows, start, stop = table.rows_of(ranges[:, 0]), ranges[:, 1], ranges[:, 2]
+            holders[rows] += 1  # once, however often a row is listed
+            if world_size > 1:
+                in_small_runs, count = _small_runs(table, ranges, world_size, config.gap_bytes)
+                is_over_share = count > max(2, _FEW_REQUESTS // world_size)
+                votes[in_small_runs] += VOTES_TO_STRIPE if count > _FEW_REQUESTS else is_over_share
+            numpy.add.at(edges, rows, fingerprint(start, stop))
+            numpy.maximum.at(maxima[0], rows, -start)
+            numpy.maximum.at(maxima[1], rows, stop)
         edges &= FINGERPRINT_MASK
-        numpy.maximum.at(maxima[0], rows, -start)
-        numpy.maximum.at(maxima[1], rows, stop)
         return cls(sums, maxima)
 
 

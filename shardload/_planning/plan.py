@@ -1,8 +1,7 @@
 """A dry run: what each rank would read and hold."""
 
-import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy
@@ -69,7 +68,7 @@ def requests_by_rank(
 ) -> Iterator[Requests]:
     """The steps of a session, with sums in this process in place of the channel's."""
     manifest, size, table = selected.manifest, len(nodes), RecordTable(selected.manifest)
-    census = census_of(table, wanted, selected.skipped, config)
+    census = Census.of_ranks(table, wanted, selected.skipped, size, config)
     division = Division(table, census, size, config.staging_bytes)
     partial = list(division.partial)
     asked = numpy.concatenate([own[numpy.isin(own[:, 0], partial)] for own in wanted])
@@ -79,15 +78,6 @@ def requests_by_rank(
         planner, own = RequestPlanner(manifest, config, concurrency), readers == rank
         direct = division.direct(wanted[rank])
         yield planner.plan(direct, division.stripes, stripe_of[own], striped[own])
-
-
-def census_of(
-    table: RecordTable, wanted: Sequence[Ranges], skipped: Collection[int], config: Config
-) -> Census:
-    return functools.reduce(
-        lambda a, b: Census(a.sums + b.sums, numpy.maximum(a.maxima, b.maxima)),
-        (Census.of_rank(table, ranges, skipped, len(wanted), config) for ranges in wanted),
-    )
 
 
 def smallest_world(selected: Selected, split: Split, memory: int, most: int) -> int | None:
