@@ -45,7 +45,9 @@ def enter(tmp_path, monkeypatch):
     monkeypatch.setattr(container, "MEMBERSHIP", tmp_path / "self")
     monkeypatch.setattr(container, "CGROUPS", tmp_path / "fs")
     monkeypatch.setattr(psutil, "swap_memory", lambda: types.SimpleNamespace(free=7 * MIB))
-    return enter
+    container.cpu_limit.cache_clear()
+    yield enter
+    container.cpu_limit.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,8 @@ def prepared(bucket, monkeypatch):
 
     def read_manifest(job, *rest):
         manifest = real(job, *rest)
-        if job.source and job.source._preparer:
-            job.source._preparer.join()
+        if job.source and job.source._reserver:
+            job.source._reserver.join()
             found["reserve"] = job.source._reserve
         return manifest
 

@@ -18,7 +18,7 @@ from shardload._engine.mapping import mapped_targets
 from shardload._engine.memory import CPU, tensor_over
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
-from shardload._planning.selection import Globs, Selection
+from shardload._planning.selection import Globs
 from shardload._planning.splits import share_of
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
@@ -107,7 +107,8 @@ def load(
 
 def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tuple[Any, Report]:
     if job.source:
-        job.source.expect_load(reserves_memory=not mmap and _keeps_all_on_cpu(job, map_location))
+        stays_on_cpu = not mmap and (map_location is None or str(map_location) == "cpu")
+        job.source.expect_load(job.source.reserve if stays_on_cpu and job.keeps_all else None)
     manifest = job.read_manifest()
     selected, name = job.select(manifest), manifest.uri
     share = share_of(selected, 1, 0)
@@ -125,12 +126,6 @@ def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tup
     if job.location.handle is not None:  # another checkpoint may follow
         job.location.handle.seek(job.location.origin + manifest.ends_at)
     return loaded, report
-
-
-def _keeps_all_on_cpu(job: Job, map_location: Any) -> bool:
-    """As far as can be told before the manifest is read."""
-    may_stay = map_location is None or str(map_location) == "cpu"
-    return may_stay and job.cache is None and job.selection == Selection()
 
 
 def _allocation(

@@ -87,6 +87,8 @@ def load_distributed(
     ranks = RayWorld(job, checked_world(world), device)
 
     def load(job: Job) -> DistributedCheckpoint:
+        if job.source and job.keeps_all:
+            job.source.expect_load(ranks.reserve, connects=False)
         selected = job.select(manifest := job.read_manifest())
         resolver = Resolver(manifest.uri, job.reading.weights_only).snapshot(manifest.globals)
         report = ranks.load(job, selected, partial(share_of, split=split), resolver)

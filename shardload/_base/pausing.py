@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 # The pauses that turned the collector off, in any thread.
 _pauses: set[object] = set()
+_MANY_OBJECTS = 50_000
 
 
 @contextmanager
@@ -23,6 +24,11 @@ def gc_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # Or each young generation would scan them all in turn. This moves them to the oldest
+        # unscanned, but would also undo a caller's own freeze.
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         gc.enable()
         _pauses.discard(pause)
 

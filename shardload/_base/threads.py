@@ -19,7 +19,7 @@ class ThreadPool:
     """
 
     def __init__(self, limit: int, name: str) -> None:
-        self._limit, self._name = limit, name
+        self.limit, self._name = limit, name
         self._tasks: deque[_Task] = deque()
         self._workers: list[threading.Thread] = []
         self._sleepers: list[SimpleQueue[None]] = []
@@ -40,7 +40,7 @@ class ThreadPool:
             self._unfinished += 1
             if self._sleepers:
                 self._sleepers.pop().put(None)
-            elif len(self._workers) < self._limit:
+            elif len(self._workers) < self.limit:
                 self._needs_workers.put(True)
         return future
 
@@ -53,7 +53,7 @@ class ThreadPool:
 
     def _start_worker(self) -> bool:
         with self._lock:
-            if self._is_closed or len(self._workers) >= min(self._limit, self._unfinished):
+            if self._is_closed or len(self._workers) >= min(self.limit, self._unfinished):
                 return False
             worker = threading.Thread(target=self._work, name=self._name, daemon=True)
             self._workers.append(worker)

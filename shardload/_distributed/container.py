@@ -1,5 +1,6 @@
 """The limits of this process's container. Inside one, psutil describes the whole host."""
 
+import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ def free_memory_bytes(host_swap_bytes: int) -> float:
     return free
 
 
+@functools.cache  # each file that is opened costs 5 ms beside a busy thread
 def cpu_limit() -> float:
     """In cores; infinite with no limit."""
     cores = math.inf

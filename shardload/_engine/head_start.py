@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 
 from shardload._base.config import MIB, Config
 from shardload._distributed.devices import CPU
@@ -27,40 +28,47 @@ class HeadStartSource(Source):
 
     def __init__(self, location: Location, config: Config) -> None:
         super().__init__(location, config)
-        self._expects_load = self._reserves_memory = False
+        self._connects = self._is_reserving = False
+        self._on_large_file: Callable[[int], None] | None = None
         self._reserve: Arena | None = None
-        self._preparer: threading.Thread | None = None
+        self._reserver: threading.Thread | None = None
         self._has_begun = threading.Lock()
 
-    def expect_load(self, *, reserves_memory: bool = False) -> None:
-        """Call before the manifest is read. Reserve memory only if `take_reserve` will follow."""
-        self._expects_load, self._reserves_memory = True, reserves_memory
+    def expect_load(
+        self, on_large_file: Callable[[int], None] | None = None, *, connects: bool = True
+    ) -> None:
+        """Call before the manifest is read. `on_large_file` gets its size, and must not wait."""
+        self._on_large_file, self._connects = on_large_file, connects and not self.store.is_local
 
     def stat(self, path: str, head_bytes: int, *, for_checksum: bool = False) -> tuple[File, bytes]:
         began = time.perf_counter()
         file, head = super().stat(path, head_bytes, for_checksum=for_checksum)
-        is_useful = self._reserves_memory or (self._expects_load and not self.store.is_local)
-        if is_useful and file.size >= _LEAST_BYTES and self._has_begun.acquire(blocking=False):
-            arguments = file.size, (time.perf_counter() - began) / _ROUND_TRIPS
-            preparer = threading.Thread(None, self._prepare, "shardload-prepare", arguments)
-            preparer.start()
-            self._preparer = preparer
+        if file.size >= _LEAST_BYTES and self._has_begun.acquire(blocking=False):
+            latency_s = (time.perf_counter() - began) / _ROUND_TRIPS
+            if self._connects:
+                count = tuning.connections(this_node().cores, 1, tuning.Conditions(latency_s))
+                self.store.warm_up(min(self.config.concurrency or count, file.size // MIB))
+            if self._on_large_file:
+                self._on_large_file(file.size)
         return file, head
 
-    def _prepare(self, nbytes: int, latency_s: float) -> None:
-        if not self.store.is_local:
-            count = self.config.concurrency or tuning.connections(this_node().cores, 1, latency_s)
-            self.store.warm_up(min(count, nbytes // MIB))
-        if self._reserves_memory:
-            spare = (free_bytes(CPU) or 0) // 4
-            with contextlib.suppress(OSError):  # allocating the tensors will say what is wrong
-                self._reserve = Arena(min(nbytes, _MOST_RESERVED_BYTES, spare))
-                self._reserve.populate(lambda: self._reserves_memory)
+    def reserve(self, nbytes: int) -> None:
+        """Fault memory in, in the background, until `take_reserve`."""
+        self._is_reserving = True
+        reserver = threading.Thread(None, self._fault_in, "shardload-reserve", (nbytes,))
+        reserver.start()
+        self._reserver = reserver
+
+    def _fault_in(self, nbytes: int) -> None:
+        spare = (free_bytes(CPU) or 0) // 4
+        with contextlib.suppress(OSError):  # allocating the tensors will say what is wrong
+            self._reserve = Arena(min(nbytes, _MOST_RESERVED_BYTES, spare))
+            self._reserve.populate(lambda: self._is_reserving)
 
     def take_reserve(self) -> Arena | None:
-        self._reserves_memory = False
-        if self._preparer:
-            self._preparer.join()
+        self._is_reserving = False
+        if self._reserver:
+            self._reserver.join()
         reserve, self._reserve = self._reserve, None
         return reserve
 

@@ -33,6 +33,11 @@ class Job:
     began: float = field(default_factory=time.perf_counter)
     source: HeadStartSource | None = None  # if None, each step connects for itself
 
+    @property
+    def keeps_all(self) -> bool:
+        """Whether it needs about as much new memory as its files are large."""
+        return self.cache is None and self.selection == Selection()
+
     def connect(self) -> HeadStartSource:
         return HeadStartSource(self.location, self.config)
 

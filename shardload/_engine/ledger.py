@@ -113,6 +113,7 @@ class Ledger:
     def suspects(self) -> list[Chunk]:
         """This rank's chunks to read again. Every rank calls it. It also fills `damage`."""
         with gc_paused():
+            self._close_the_plainly_sound()
             own = {index: self._in_order(index) for index in sorted(self._open)}
             accounts = {index: self._account(index, found) for index, found in own.items()}
         if crossing := [index for index in own if index in self._crossing]:
@@ -123,6 +124,17 @@ class Ledger:
             for receipt in self._judge(index, account, own[index])
             if receipt not in self._earlier
         ]
+
+    def _close_the_plainly_sound(self) -> None:
+        """A shortcut for small records, which come by the 100,000: one chunk, with the saved CRC."""
+        for index in self._open - self._crossing if self._checksum else ():
+            record, chunks = self._records[index], self._chunks[index]
+            whole = index, 0, record.nbytes
+            sound = *whole, record.crc, "", ()
+            is_plain = chunks == [whole] and not record.is_predicted and index not in self._expected
+            if is_plain and self.receipts.get(chunks[0]) == sound:
+                self.statuses.add("verified")
+                self._open.remove(index)
 
     def _in_order(self, index: int) -> list[Receipt]:
         found, at = [], 0

@@ -31,6 +31,9 @@ class Pipeline:
         self.traces: list[ReadTrace] = []
         self._pool = ThreadPool(concurrency, "shardload-reader")
 
+    def widen(self, concurrency: int) -> None:
+        self._pool.limit = max(self._pool.limit, concurrency)
+
     def submit(self, read: Read, into: Destinations | Held) -> Arrival:
         """The receipts come only once the bytes have landed."""
         return self._run(partial(self._carry_out, read, into))

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import statistics
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -86,15 +87,20 @@ class Session(ExitStack):
         source = self._source = job.source or self.enter_context(job.connect())
         self._before = source.bytes_read, source.requests, source.retries
         self.progress = self.enter_context(Progress(job.progress if channel.rank == 0 else False))
-        # Sizes ignore the measured latency, so that the requests are the same on every run.
-        nominal = tuning.concurrencies(manifest, nodes, job.config)[channel.rank]
-        self._planner = RequestPlanner(manifest, job.config, nominal)
-        threads = tuning.concurrencies(manifest, nodes, job.config, manifest.latency_s)
+        self._neighbours = sum(node.node == self._node.node for node in nodes)
+        # Sizes ignore what was measured, so that the requests are the same on every run.
+        self._planner = RequestPlanner(manifest, job.config, self._threads(tuning.Conditions()))
+        is_cached = source.store.is_cached(max(manifest.files, key=lambda file: file.size))
+        self._conditions = tuning.Conditions(manifest.latency_s, is_cached)
         origin = Origin(
             source, manifest.files, self._records, job.reading.checksum, self._objects.checks
         )
-        self._pipeline = Pipeline(origin, self._devices, threads[channel.rank])
+        self._pipeline = Pipeline(origin, self._devices, self._threads(self._conditions))
         self.callback(self._pipeline.close)
+
+    def _threads(self, found: tuning.Conditions) -> int:
+        cores, config = self._node.cores, self._job.config
+        return tuning.concurrency(self._manifest, cores, self._neighbours, config, found)
 
     def interrupt(self) -> None:
         """From another thread: make the call that is waiting for reads raise."""
@@ -143,6 +149,9 @@ class Session(ExitStack):
         requests = self._planner.plan(direct, stripes, stripe_of[own], to_read[own], in_flight)
         if edges:
             requests = requests.with_edges(edges)
+        if requests.direct and in_flight is None:
+            mean = statistics.fmean(read.stop - read.start for read in requests.direct)
+            pipeline.widen(self._threads(self._conditions._replace(mean_request=mean)))
         pipeline.placer.follow_caller()
         if exchange:
             exchange.begin(requests.windows)

@@ -1,5 +1,6 @@
 """Blocks: runs of a record that a rank mirrors in memory, so that views of them still share it."""
 
+import functools
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -14,6 +15,10 @@ from shardload._types.geometry import Box, Region, Shape, contiguous_stride, mer
 from shardload._types.manifest import TensorInfo
 from shardload._types.tree import Dense, Tiled, View
 from shardload._types.work import ReadItem, Share, Slot, Target
+
+# Most of a large checkpoint's tensors are alike, so their descriptions need be made only once.
+_shared_target = functools.lru_cache(256)(Target)
+_shared_region = functools.lru_cache(256)(Region)
 
 
 class Block(NamedTuple):
@@ -93,11 +98,11 @@ class Blocks:
                 fills = fills and view.stride == contiguous_stride(view.shape)
                 kind, shape = dtype, view.shape if fills else (count,)
             location = self._records[record].location
-            target = targets[key] = share.demand.add_target(Target(kind, shape, location))
+            target = targets[key] = share.demand.add_target(_shared_target(kind, shape, location))
             if stop > start:
                 share.demand.items.append(ReadItem(record, start, stop, target, stored))
         offset = max(0, view.offset - start // size)
-        return Slot(target, dtype, Region(offset, view.shape, view.stride), view.bits)
+        return Slot(target, dtype, _shared_region(offset, view.shape, view.stride), view.bits)
 
 
 def box_slot(share: Share, dense: Dense, box: Box, dtype: torch.dtype) -> Slot:

@@ -106,6 +106,11 @@ def greet(world_id: str, rank: int, setup: Setup) -> None:
     _workers[world_id] = worker
 
 
+def reserve(_: Any, worker: _Worker, nbytes: int) -> None:
+    if (job := worker.connected) and job.source and worker.device.type == "cpu":
+        job.source.reserve(nbytes)
+
+
 def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: ShareOf) -> None:
     manifest, size = selected.manifest, worker.setup.world_size
     if worker.load is not None:
@@ -125,8 +130,10 @@ def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: Sha
             ) from None
     share = share_of(selected, size, worker.rank)
     devices = [worker.device] * len(share.demand.targets)
-    use = job.cache_use(manifest)
-    allocation = Allocation(manifest.uri, share.demand, devices, use, aligned_to=manifest)
+    use, ready = job.cache_use(manifest), job.source.take_reserve()
+    allocation = Allocation(
+        manifest.uri, share.demand, devices, use, aligned_to=manifest, reserve=ready
+    )
     worker.session = worker.resources.enter_context(Session(job, manifest, allocation.devices))
     worker.load = _Load(selected, share, allocation)
 

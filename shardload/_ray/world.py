@@ -63,6 +63,11 @@ class RayWorld:
     def _greet(self, rank: int) -> Any:
         return self.call(rank, worker.greet, rank, self._setup)
 
+    def reserve(self, nbytes: int) -> None:
+        """Have each worker get its share of this much memory ready. Nobody waits for that."""
+        for rank in range(self.size):
+            self.call(rank, worker.reserve, nbytes // self.size)
+
     def load(
         self, job: Job, selected: Selected, share_of: ShareOf, resolver: Resolver | None
     ) -> Report:

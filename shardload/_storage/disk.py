@@ -6,6 +6,7 @@ import socket
 import stat
 import threading
 import zlib
+from itertools import pairwise
 from typing import IO, NamedTuple
 
 from shardload._base.config import KIB, MIB
@@ -21,6 +22,7 @@ _LEAST_DIRECT_BYTES = 256 * KIB
 # How much is read, from the cache or around it, before the cache is asked again.
 _RUN_BYTES = 4 * MIB
 _SAMPLE_BYTES = 4 * KIB
+_CACHE_PROBES = 8
 
 
 class _LocalVersion(NamedTuple):
@@ -68,13 +70,24 @@ class DiskStore(Store):
 
     def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
         handle = open_pinned(file)
-        if stop - start >= _LEAST_DIRECT_BYTES:
-            if file not in self._caches:
-                fd = handle.fileno()
-                self._caches[file] = PageCache(fd, file.size) if is_on_local_disk(fd) else None
-            if cache := self._caches[file]:
-                return _BypassingBody(file, handle, start, stop, cache, self._bounce_buffers)
+        if stop - start >= _LEAST_DIRECT_BYTES and (cache := self._cache_of(file, handle)):
+            return _BypassingBody(file, handle, start, stop, cache, self._bounce_buffers)
         return _DiskBody(file, handle, start, stop)
+
+    def is_cached(self, file: File) -> bool | None:
+        if file.size < _LEAST_DIRECT_BYTES:
+            return None
+        with open_pinned(file) as handle:
+            if (cache := self._cache_of(file, handle)) is None:
+                return None
+            edges = [file.size * n // _CACHE_PROBES for n in range(_CACHE_PROBES + 1)]
+            return all(cache.holds(handle.fileno(), *span) for span in pairwise(edges))
+
+    def _cache_of(self, file: File, handle: io.FileIO) -> PageCache | None:
+        if file not in self._caches:
+            fd = handle.fileno()
+            self._caches[file] = PageCache(fd, file.size) if is_on_local_disk(fd) else None
+        return self._caches[file]
 
     def name(self, path: str) -> str:
         return printable(path)

@@ -97,6 +97,10 @@ class Store(ABC):
     def confirm(self, file: File) -> None:  # noqa: B027 - only for stores that cannot pin a read
         """Raise if `file` may have changed under the reads so far."""
 
+    def is_cached(self, file: File) -> bool | None:
+        """Whether a local file is in the page cache, by a sample. None if that cannot be told."""
+        return None
+
     def warm_up(self, connections: int) -> None:  # noqa: B027
         """Get ready for this many reads at once."""
 
