@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.rank_samples import write_zero
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,7 +23,7 @@ def blocks(page, language):
 
 @pytest.fixture
 def run(cluster, bucket, tmp_path):
-    """Runs Python where s3://bucket/model.pt and gs://bucket/model.pt exist."""
+    """Runs Python where s3:// and gs:// have bucket/model.pt, and a ZeRO folder bucket/run."""
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 64))
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(64)).sum().backward()
@@ -29,6 +31,8 @@ def run(cluster, bucket, tmp_path):
     bucket.put(
         "model.pt", {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}
     )
+    (bucket.folder / "run").mkdir()
+    write_zero(bucket.folder / "run", model.state_dict(), stage=3, step=500)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     environment = {
         **os.environ,

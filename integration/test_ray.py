@@ -98,6 +98,26 @@ def test_real_gpt2_weights_over_https(actors, gpt2_file, tmp_path):
             assert loaded.report.checksum == "verified"
 
 
+def test_workers_get_memory_ready_while_the_manifest_is_read(cluster, bucket):
+    @cluster.remote(num_cpus=0)
+    class Watched:
+        def __init__(self):
+            from shardload._engine.arena import Arena
+
+            def note(arena, nbytes):
+                self.arenas.append(nbytes)
+                real(arena, nbytes)
+
+            self.arenas, real = [], Arena.__init__
+            Arena.__init__ = note
+
+    saved = {f"t{n}": torch.full((1 << 20,), float(n)) for n in range(10)}
+    size, world = bucket.put("x.pt", saved).stat().st_size, [Watched.remote() for _ in range(2)]
+    with shardload.load_distributed(**bucket.at("x.pt"), world=world) as loaded:
+        assert_same(loaded.gather(), saved)
+        assert loaded.map(lambda shard: shard.actor.arenas) == [[size // 2]] * 2
+
+
 def test_shards_live_in_the_callers_actors(actors, bucket):
     bucket.put("x.pt", {"model": state(), "step": 7, "args": argparse.Namespace(lr=2)})
     with torch.serialization.safe_globals([argparse.Namespace]):

@@ -56,16 +56,17 @@ def assert_same_model(ours, theirs):
 
 @functools.lru_cache(1)
 def large(name):
-    """So that the probes of each file's ends do not count."""
-    return pretrained.built(name, vocab_size=60_000)
+    """Each file costs up to 0.4 MB more than its size, for its header and the store's checksum."""
+    return pretrained.built(name, vocab_size=200_000)
 
 
 @pytest.mark.parametrize("is_sharded", [False, True], ids=["single", "sharded"])
 @pytest.mark.parametrize("as_bin", [False, True], ids=["safetensors", "bin"])
 @pytest.mark.parametrize("name", CLASSES, scope="module")
 def test_state_and_logits_equal_transformers_own(name, as_bin, is_sharded, bucket):
-    model = large(name)
-    folder = pretrained.save(model, bucket.folder / "model", as_bin=as_bin, is_sharded=is_sharded)
+    layout = {"as_bin": as_bin, "is_sharded": is_sharded, "shard_size": "20MB"}
+    folder = pretrained.save(large(name), bucket.folder / "model", **layout)
+    assert len(list(folder.glob("*.index.json"))) == is_sharded
     (ours, our_info), (theirs, info) = both(CLASSES[name], bucket, output_loading_info=True)
     assert_same_model(ours, theirs)
     assert (our_info, ours.name_or_path) == (info, "s3://bucket/model")

@@ -80,12 +80,15 @@ _HOMES = {
     "stream": "_api.stream",
     "verify": "_api.verify",
 }
+_ADAPTERS = ("dcp", "lightning", "train", "transformers", "vllm")
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
+        if name in _ADAPTERS:
+            return importlib.import_module(f"shardload.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'shardload' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"shardload.{_HOMES[name]}"), name)

@@ -15,8 +15,11 @@ import safetensors.torch
 import torch
 
 import shardload
+from shardload._base.threads import ThreadPool
+from shardload._engine import session
 from shardload._storage import disk, page_cache
 from shardload._storage.disk import DiskStore
+from shardload._types.work import NodeInfo
 from tests.support.compare import assert_same
 
 MIB = 1 << 20
@@ -195,6 +198,21 @@ def test_a_cold_zip_needs_no_copy(how, folder, bytes_read):
     else:
         assert_same(dict(sorted(dict(getattr(shardload, how)(path)).items())), saved)
     assert bytes_read["in place"] > 10 * bytes_read["bounced"] > 0
+
+
+def test_a_cold_file_is_read_deeper_than_a_warm_one(folder, monkeypatch):
+    def start(pool, limit, name):
+        limits.append(limit)
+        real(pool, limit, name)
+
+    limits, real = [], ThreadPool.__init__
+    monkeypatch.setattr(ThreadPool, "__init__", start)
+    monkeypatch.setattr(session, "this_node", lambda: NodeInfo("here", 3))
+    torch.save(weights(), path := folder / "x")
+    shardload.load(path)
+    drop_from_cache(path)
+    shardload.load(path)
+    assert limits == [3, 12]
 
 
 def load_and_meanwhile(path, action, monkeypatch):

@@ -10,11 +10,12 @@ import torch
 
 import shardload
 from integration.support.workers import wait_until
-from shardload._engine import head_start, memory
+from shardload._engine import head_start, memory, session
 from shardload._engine.arena import Arena
 from shardload._engine.job import Job
+from shardload._engine.pipeline import Pipeline
 from shardload._storage.transport import Transport
-from shardload._types.work import Target
+from shardload._types.work import NodeInfo, Target
 from tests.support.compare import assert_same
 
 MIB = 1 << 20
@@ -78,6 +79,21 @@ def test_no_memory_is_reserved_for_a_load_that_may_need_less(keywords, bucket, p
 def test_inspect_gets_nothing_ready(bucket, prepared):
     shardload.inspect(**bucket.at("x.pt"))
     assert prepared == {"reserve": None, "connections": 0}
+
+
+@pytest.mark.parametrize(("chunk_bytes", "threads"), [("8MiB", 24), ("64KiB", 48)])
+def test_short_requests_get_more_connections(chunk_bytes, threads, bucket, monkeypatch):
+    def close(pipeline):
+        limits.append(pipeline._pool.limit)
+        real(pipeline)
+
+    limits, real, bucket.latency_s = [], Pipeline.close, 0.01
+    monkeypatch.setattr(Pipeline, "close", close)
+    monkeypatch.setattr(session, "this_node", lambda: NodeInfo("here", 1))
+    bucket.put("x.pt", state())
+    loaded = shardload.load(**bucket.at("x.pt"), config=shardload.Config(chunk_bytes=chunk_bytes))
+    assert_same(loaded, state())
+    assert limits == [threads]
 
 
 def test_a_failed_load_leaves_no_thread_or_memory(bucket, monkeypatch):

@@ -64,6 +64,14 @@ def test_importing_needs_neither_ray_nor_s3fs(tmp_path):
     subprocess.run([sys.executable, "-c", code, tmp_path / "x.pt"], check=True)
 
 
+def test_an_adapter_is_imported_when_it_is_first_named():
+    code = (
+        "import sys, shardload; assert 'shardload.dcp' not in sys.modules;"
+        "shardload.dcp.Reader; assert 'shardload.transformers' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_map_location_in_every_form():
     data, plain = CASES["cuda_refused"].data, CASES["plain"].expected()
     tags = []

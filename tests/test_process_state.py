@@ -49,6 +49,18 @@ def test_a_collector_that_the_caller_turned_off_stays_off(path):
         gc.enable()
 
 
+@pytest.mark.parametrize("has_frozen", [False, True])
+def test_a_long_pause_costs_no_scan_and_leaves_a_callers_freeze_alone(has_frozen):
+    (gc.freeze if has_frozen else gc.unfreeze)()
+    try:
+        with gc_paused():
+            made = [[] for _ in range(60_000)]
+        assert (gc.get_freeze_count() > 0) == has_frozen
+        assert has_frozen or any(found is made for found in gc.get_objects(generation=2))
+    finally:
+        gc.unfreeze()
+
+
 def test_extra_is_built_under_the_allow_list_of_the_call(path):
     with torch.serialization.safe_globals([argparse.Namespace]):
         shard = shardload.load_shard(path)

@@ -165,9 +165,9 @@ def test_with_tensor_parallelism_each_byte_is_read_once(llama, config, in_the_bu
         assert_same(got, engine.weights_of(engine.model_of(engine.config_for(whole, ranks=2))))
         return got["lm_head.weight"]
 
-    # A store's checksum comes with a request that is hung up on, whose cost in bytes varies.
     with Ranks(2) as ranks:
-        first, second = ranks.run(load, *llama, in_the_bucket | {"checksum": False})
+        first, second = ranks.run(load, *llama, in_the_bucket)
     assert first.shape == (2048, 256) and not first.equal(second)
-    size = sum(path.stat().st_size for path in llama[0].glob("*.safetensors"))
-    assert size <= bucket.take_counts()["bytes"] <= 1.05 * size
+    sizes = [path.stat().st_size for path in llama[0].glob("*.safetensors")]
+    extra = bucket.take_counts()["bytes"] - sum(sizes)
+    assert 0 <= extra <= len(sizes) * (1 << 20) < sum(sizes) / 3  # the first request of each file

@@ -126,7 +126,7 @@ class Ledger:
         ]
 
     def _close_the_plainly_sound(self) -> None:
-        """A shortcut for small records, which come by the 100,000: one chunk, with the saved CRC."""
+        """A shortcut for small records, which are many: one whole chunk, with the saved CRC."""
         for index in self._open - self._crossing if self._checksum else ():
             record, chunks = self._records[index], self._chunks[index]
             whole = index, 0, record.nbytes

@@ -40,9 +40,9 @@ def built(name, seed=0, **settings):
     return model
 
 
-def save(model, folder: Path, *, as_bin=False, is_sharded=False, **options):
+def save(model, folder: Path, *, as_bin=False, is_sharded=False, shard_size="1MB", **options):
     """BERT gets its old names. Transformers itself no longer writes `.bin` files."""
-    model.save_pretrained(folder, max_shard_size="1MB" if is_sharded else "50GB", **options)
+    model.save_pretrained(folder, max_shard_size=shard_size if is_sharded else "50GB", **options)
     is_bert = model.config.model_type == "bert"
 
     def named(key):
