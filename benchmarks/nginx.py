@@ -27,6 +27,7 @@ http {{
     uwsgi_temp_path {home}; scgi_temp_path {home};
     log_format sent $body_bytes_sent;
     access_log {home}/access.log sent;
+    log_not_found off;
     default_type application/octet-stream;
     {maps}
     server {{

@@ -53,9 +53,7 @@ def _row(kind, pairs):
 def run(stage, repeats):
     stage.source("disk", _NAME)
     kinds = ("CRC64NVME", "CRC32C", "CRC32")
-    rows = [_row(kind, in_fresh_process(_pairs, stage.folder, kind, repeats)) for kind in kinds]
-    print(*rows, sep="\n", flush=True)
-    return rows
+    return [_row(kind, in_fresh_process(_pairs, stage.folder, kind, repeats)) for kind in kinds]
 
 
 SECTIONS = [

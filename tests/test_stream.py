@@ -177,3 +177,21 @@ def test_a_rank_that_leaves_early_tells_the_others(leavers, tmp_path):
         else:
             assert isinstance(outcome, shardload.WorldError)
             assert "rank 1 left the stream early" in str(outcome)
+
+
+def test_a_consumer_that_keeps_everything_is_told_when_memory_runs_out(tmp_path, monkeypatch):
+    def free_bytes(device):
+        asked.append(len(kept))
+        return max(0, 60 - 2 * len(kept)) << 20
+
+    kept, asked = [], []
+    for module in ("batch_queue", "memory"):
+        monkeypatch.setattr(f"shardload._engine.{module}.free_bytes", free_bytes)
+    torch.save({f"t{n}": torch.zeros(1 << 19) for n in range(40)}, tmp_path / "x.pt")
+    with pytest.raises(shardload.LimitError, match="free"):
+        for pair in shardload.stream(
+            tmp_path / "x.pt", config=shardload.Config(stream_bytes="4MiB")
+        ):
+            kept.append(pair)
+    assert 25 <= len(kept) <= 30
+    assert not set(asked) & {1, 2, 3}  # while there is plenty, one answer lasts

@@ -45,6 +45,7 @@ class Allocation:
         resizable: bool = False,
         aligned_to: Manifest | None = None,
         reserve: Arena | None = None,
+        is_known_to_fit: bool = False,
     ) -> None:
         known, self._use = dict(given or {}), use
         self.filled = {*filled, *(i for i, device in enumerate(devices) if device.type == "meta")}
@@ -70,6 +71,7 @@ class Allocation:
             resizable=resizable,
             page_offsets=[offsets.get(index, 0) for index in new],
             reserve=reserve,
+            is_known_to_fit=is_known_to_fit,
         )
         known.update(zip(new, made, strict=True))
         self.targets = [known[index] for index in range(len(devices))]

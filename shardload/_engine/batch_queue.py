@@ -7,6 +7,7 @@ import torch
 
 from shardload._distributed.channel import Channel
 from shardload._engine.allocation import Allocation
+from shardload._engine.capacity import free_bytes
 from shardload._engine.destinations import Destinations
 from shardload._engine.job import Job
 from shardload._engine.ledger import digest_of
@@ -52,6 +53,7 @@ class BatchQueue:
         shares, divided = batches_of(selected, self._budget, in_order=in_order)
         self._waiting, self._flying = deque(shares), deque[_Batch]()
         self._skipped, self._last_bytes = selected.skipped | divided, 0
+        self._room = 0
         records = self._manifest.records
         in_parts = divided - selected.skipped
         if job.reading.required:
@@ -88,9 +90,7 @@ class BatchQueue:
             self._flying.append(self._start(self._waiting.popleft()))
 
     def _start(self, share: Share) -> _Batch:
-        devices = [self._device] * len(share.demand.targets)
-        manifest = self._manifest
-        allocation = Allocation(manifest.uri, share.demand, devices, None, aligned_to=manifest)
+        allocation = self._allocate(share)
         wanted = merged(ranges_of(allocation.demand.items)).tolist()
         known: dict[int, list[Receipt]] = defaultdict(list)
         for record, start, stop in wanted:
@@ -98,15 +98,29 @@ class BatchQueue:
                 known[record] += self._checked[record].overlapping(start, stop)
         records = self._manifest.records
         scope = sorted({item.record for item in share.demand.items})
+        # The first batch gets all connections to itself, so that the consumer can start soon.
+        is_first = not (self._flying or self._last_bytes)
+        in_flight = min(self._budget // 2, _memory(share) + 1) if is_first else self._budget // 2
         transfer = self._session.start(
             allocation.demand.items,
             allocation.destinations,
             self._skipped.intersection(scope),
             scope=scope,
-            in_flight=self._budget // 2,
+            in_flight=in_flight,
             expected={i: digest_of(found, records[i].nbytes) for i, found in known.items()},
         )
         return _Batch(share, allocation, transfer)
+
+    def _allocate(self, share: Share) -> Allocation:
+        """Asking for the free memory opens many files, so one answer serves several batches."""
+        if self._room < _memory(share):
+            self._room = (free_bytes(self._device) or 0) // 4
+        self._room -= _memory(share)
+        demand, manifest, fits = share.demand, self._manifest, self._room >= 0
+        devices = [self._device] * len(demand.targets)
+        return Allocation(
+            manifest.uri, demand, devices, None, aligned_to=manifest, is_known_to_fit=fits
+        )
 
     def _check_ahead(self, large: list[int], shares: list[Share]) -> dict[int, SpanIndex[Receipt]]:
         """Read records that no batch holds whole once through, to learn the CRCs of their parts."""

@@ -44,9 +44,10 @@ class HeadStartSource(Source):
         began = time.perf_counter()
         file, head = super().stat(path, head_bytes, for_checksum=for_checksum)
         if file.size >= _LEAST_BYTES and self._has_begun.acquire(blocking=False):
-            latency_s = (time.perf_counter() - began) / _ROUND_TRIPS
+            found = tuning.Conditions((time.perf_counter() - began) / _ROUND_TRIPS)
             if self._connects:
-                count = tuning.connections(this_node().cores, 1, tuning.Conditions(latency_s))
+                cores, is_encrypted = this_node().cores, self.store.is_encrypted
+                count = tuning.connections(cores, 1, found, is_encrypted=is_encrypted)
                 self.store.warm_up(min(self.config.concurrency or count, file.size // MIB))
             if self._on_large_file:
                 self._on_large_file(file.size)

@@ -48,6 +48,7 @@ def allocate(
     resizable: bool = False,
     page_offsets: Sequence[int] | None = None,
     reserve: Arena | None = None,
+    is_known_to_fit: bool = False,
 ) -> list[torch.Tensor]:
     """Large CPU targets come from `reserve` while it lasts, and start at their `page_offsets`."""
     sizes = [target.nbytes for target in targets]
@@ -60,7 +61,7 @@ def allocate(
         if not resizable and size >= _LEAST_IN_ARENA and device == CPU
     ]
     memories = _carve(reserve, in_arena, sizes, page_offsets) if reserve else {}
-    for device, need in needs.items():
+    for device, need in () if is_known_to_fit else needs.items():
         held = sum(map(len, memories.values())) if device == CPU else 0
         if need - held > MIB and (free := free_bytes(device)) is not None and need - held > free:
             raise LimitError(

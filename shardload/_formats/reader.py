@@ -72,6 +72,7 @@ def _read(builder: ManifestBuilder) -> Manifest:
         globals=frozenset(builder.globals),
         is_local=source.store.is_local,
         buffers_reads=source.store.buffers_reads,
+        is_encrypted=source.store.is_encrypted,
         ends_at=builder.ends_at or builder.files[0].size,
         retries=source.retries,
         latency_s=source.latency_s,

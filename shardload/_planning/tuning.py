@@ -10,7 +10,7 @@ from shardload._types.manifest import Manifest
 from shardload._types.work import NodeInfo
 
 # A bucket gives about 85 MB/s a connection, and a core keeps up with about this many.
-_CONNECTIONS_PER_CORE = 24
+_CONNECTIONS_PER_CORE, _TLS_CONNECTIONS_PER_CORE = 24, 16
 # A connection that makes such requests waits for answers about half of its time.
 _SHORT_REQUEST = 4 * MIB
 # A store that answers this fast is on the local network. It has little latency to hide, so more
@@ -50,14 +50,15 @@ def concurrency(
         on_node = _DISK_THREADS_PER_CORE[found.is_cached] * cores
         return max(2, min(_MOST_DISK_THREADS, on_node // ranks))
     most = _MOST_CONNECTIONS // 2 if manifest.buffers_reads else _MOST_CONNECTIONS
-    return min(most, connections(cores, ranks, found))
+    return min(most, connections(cores, ranks, found, is_encrypted=manifest.is_encrypted))
 
 
-def connections(cores: int, ranks: int, found: Conditions) -> int:
+def connections(cores: int, ranks: int, found: Conditions, *, is_encrypted: bool) -> int:
     if found.latency_s < _NEARBY_S:
         per_core = _NEARBY_CONNECTIONS_PER_CORE
     else:
-        per_core = _CONNECTIONS_PER_CORE * (2 if found.mean_request < _SHORT_REQUEST else 1)
+        per_core = _TLS_CONNECTIONS_PER_CORE if is_encrypted else _CONNECTIONS_PER_CORE
+        per_core *= 2 if found.mean_request < _SHORT_REQUEST else 1
     on_node = min(_MOST_CONNECTIONS_PER_NODE, per_core * cores)
     return max(_FEWEST_CONNECTIONS, min(_MOST_CONNECTIONS, on_node // ranks))
 

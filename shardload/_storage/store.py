@@ -61,6 +61,11 @@ class Store(ABC):
     # Whether a read is held whole in memory before it is placed.
     buffers_reads = False
 
+    @property
+    def is_encrypted(self) -> bool:
+        """Whether what it has read so far came over TLS, as far as it knows."""
+        return False
+
     @abstractmethod
     def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
         """The current version of `path`, and up to `head_bytes` of it if they come for free."""

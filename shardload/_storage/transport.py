@@ -89,6 +89,10 @@ class Transport:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         return Proxy(_endpoint(parts), _basic_auth("Proxy-Authorization", parts))
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self._last_to_serve is not None and self._last_to_serve.origin.scheme == "https"
+
     def warm_up(self, connections: int) -> None:
         """Open this many in the background, to the host that last served something."""
         if self._last_to_serve:

@@ -63,6 +63,10 @@ class WebStore(Store):
         self._checksums: dict[File, StoredChecksum] = {}
         self._lock = threading.Lock()
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self._transport.is_encrypted
+
     def request(self, path: str, *, ranged: bool) -> Request:
         return Request(quote(path, safe=_URL_SYNTAX), self._headers)
 

@@ -117,6 +117,7 @@ class Manifest:
     object_checks: Mapping[int, ObjectCheck | str] = field(default_factory=dict)
     # Whether `root` may nest more deeply than pickle can recurse.
     may_be_deep: bool = False
+    is_encrypted: bool = False  # it is read over TLS
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickle recurses only into what it has not met yet.
