@@ -47,7 +47,7 @@ def run(stage, repeats):
         figures = processes[checkout].run(_trial, sources[store], stage.digests["1gb.pt"])
         return {**figures, **stage.take_counts(store), "size": sources[store].size}
 
-    cases = [*(("s3", name) for name in FAULTS), ("gs", "5% of each")]
+    cases = itertools.product(sources, FAULTS)
     turns = {
         f"shardload, {store}://, {name}": functools.partial(once, store, FAULTS[name])
         for store, name in cases

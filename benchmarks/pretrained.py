@@ -114,7 +114,6 @@ def run(stage, repeats):
     ]
 
 
-# One repeat, since each trial imports Transformers anew.
 SECTIONS = [
-    Section("transformers", "`from_pretrained`: a 1 GB Llama over HTTPS", run, 1, ("nginx",))
+    Section("transformers", "`from_pretrained`: a 1 GB Llama over HTTPS", run, 3, ("nginx",))
 ]
