@@ -174,6 +174,17 @@ def test_a_file_that_shrinks(temperature, cold):
         read(cold, sizes=shrink)
 
 
+def test_a_write_in_place_during_the_last_read(cold):
+    def overwrite():
+        with cold.open("r+b") as file:
+            os.pwrite(file.fileno(), b"new", 9 * MIB)
+        os.utime(cold, ns=(1, 1))  # however coarse the clock is
+        return 2 * MIB
+
+    with pytest.raises(shardload.SourceChangedError, match="replaced"):
+        read(cold, sizes=overwrite)
+
+
 def weights(seed=0):
     seeded = torch.Generator().manual_seed(seed)
     return {f"t{n}": torch.randn(n * 100_003 + 5, generator=seeded) for n in range(8)}
