@@ -130,9 +130,7 @@ class Ledger:
         for index in self._open - self._crossing if self._checksum else ():
             record, chunks = self._records[index], self._chunks[index]
             whole = index, 0, record.nbytes
-            sound = *whole, record.crc, "", ()
-            is_plain = chunks == [whole] and not record.is_predicted and index not in self._expected
-            if is_plain and self.receipts.get(chunks[0]) == sound:
+            if chunks == [whole] and self.receipts.get(chunks[0]) == (*whole, record.crc, "", ()):
                 self.statuses.add("verified")
                 self._open.remove(index)
 
