@@ -1,5 +1,6 @@
 """1 GB from a throttled store that misbehaves. Every trial checks the tensors, as always."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -28,6 +29,7 @@ def _get_ready(sources):
 
 def _trial(source, expected):
     reports = []
+    warm_memory(source.size, since=1)  # with no wait
     state, figures = measure(
         lambda: shardload.load(source.uri, storage_options=source.options, on_report=reports.append)
     )
@@ -38,7 +40,7 @@ def _trial(source, expected):
 def run(stage, repeats):
     """Waits dominate here, so one process serves all of a checkout's trials."""
     sources = {store: stage.source(store, "1gb.pt") for store in ("s3", "gs")}
-    processes, seeds = {}, {checkout: itertools.count() for checkout in stage.checkouts.values()}
+    processes, seeds = {}, collections.defaultdict(itertools.count)
 
     def once(store, faults, checkout):
         stage.bucket.faults = faults
@@ -60,4 +62,4 @@ def run(stage, repeats):
         return take_turns(stage, repeats, turns)
 
 
-SECTIONS = [Section("faults", "A failing store, throttled HTTP", run, place=40)]
+SECTIONS = [Section("faults", "A failing store, throttled HTTP", run, 4, place=40)]

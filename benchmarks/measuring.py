@@ -143,8 +143,9 @@ def take_turns(stage, repeats, contenders):
         if (label.startswith("shardload") or not checkout) and stage.wants(label + suffix)
     }
     results = {label: [] for label in entrants}
-    for _ in range(repeats):
-        for label, (once, checkout) in entrants.items():
+    for repeat in range(repeats):
+        # To and fro, since a contender gains from memory that the one before it has just freed.
+        for label, (once, checkout) in list(entrants.items())[:: -1 if repeat % 2 else 1]:
             trials = results[label]
             is_close = label.startswith(("shardload", "Run:ai"))
             if is_close or not trials or trials[0]["seconds"] < _SLOW_S:

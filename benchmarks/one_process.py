@@ -135,5 +135,5 @@ SECTIONS = [
     section("minio", "MinIO over HTTP", "minio", MINIO, 3, 12),
     section("many", "100,000 tensors of 1 KiB, warm disk", "disk", MANY, 2, 30),
     section("many-s3", "100,000 tensors of 1 KiB, throttled HTTP", "s3", MANY[:1], 2, 31),
-    section("large", "10 GB, throttled HTTP", "s3", LARGE, 1, 90),
+    section("large", "10 GB, throttled HTTP", "s3", LARGE, 2, 90),
 ]

@@ -121,4 +121,4 @@ def run(stage, repeats):
     return take_turns(stage, repeats, turns)
 
 
-SECTIONS = [Section("sharded", "FSDP2 on 2 ranks, throttled HTTP", run, place=20)]
+SECTIONS = [Section("sharded", "FSDP2 on 2 ranks, throttled HTTP", run, 6, place=20)]

@@ -64,4 +64,4 @@ def _run(stage, repeats):
     ]
 
 
-SECTIONS = [Section("stream", "`stream`, 3 GB, throttled HTTPS", _run, needs=("nginx",), place=60)]
+SECTIONS = [Section("stream", "`stream`, 3 GB, throttled HTTPS", _run, 5, ("nginx",), place=60)]

@@ -4,6 +4,7 @@ import argparse
 import gc
 import os
 import pickle
+import sys
 
 import pytest
 import torch
@@ -59,6 +60,29 @@ def test_a_long_pause_costs_no_scan_and_leaves_a_callers_freeze_alone(has_frozen
         assert has_frozen or any(found is made for found in gc.get_objects(generation=2))
     finally:
         gc.unfreeze()
+
+
+def test_threads_switch_sooner_during_a_load_and_no_longer(path):
+    def note(*_):
+        seen.append(sys.getswitchinterval())
+        if (child := os.fork()) == 0:
+            os._exit(sys.getswitchinterval() != usual)
+        seen.append(os.waitpid(child, 0)[1])
+
+    seen, usual = [], sys.getswitchinterval()
+    shardload.load(path, weights_only=False, progress=note)
+    with pytest.raises(shardload.UnsafeCheckpointError):
+        shardload.load(path)
+    assert seen[:2] == [0.0005, 0]
+    assert sys.getswitchinterval() == usual
+
+
+def test_a_switch_interval_set_during_a_load_stays(path):
+    usual = sys.getswitchinterval()
+    shardload.load(path, weights_only=False, progress=lambda *_: sys.setswitchinterval(0.25))
+    found = sys.getswitchinterval()
+    sys.setswitchinterval(usual)
+    assert found == 0.25
 
 
 def test_extra_is_built_under_the_allow_list_of_the_call(path):

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
+from shardload._base.switching import quick_thread_switches
 from shardload._engine.allocation import CacheUse
 from shardload._engine.cache import TensorCache
 from shardload._engine.head_start import HeadStartSource
@@ -52,6 +53,7 @@ class Job:
         for predict in (True, False):
             yield replace(self, reading=replace(self.reading, predict=predict))
 
+    @quick_thread_switches()
     def run(self, load: Callable[["Job"], T]) -> T:
         """Call `load` with this job connected. It must be able to start again from the manifest."""
         hopeful, careful = self.tries()

@@ -13,6 +13,8 @@ from shardload._types.work import Share
 
 # Several batches fit the budget, so that reads go on while one is being handed over.
 _BATCHES_PER_BUDGET = 8
+# The first is smaller, since the consumer has nothing to do until it has passed.
+_FIRST_BATCHES_PER_BUDGET = 32
 
 
 class Batches(NamedTuple):
@@ -39,6 +41,8 @@ def batches_of(selected: Selected, budget: int, *, in_order: bool) -> Batches:
         blocks, bundles = _bundle(replace(selected, skipped=selected.skipped | divided), tensors)
     runs = runs_of(bundles if in_order else in_file_order(bundles), budget / _BATCHES_PER_BUDGET)
     runs = runs if in_order else _spread(runs, budget / 2)
+    if runs and len(head := runs_of(runs[0], budget / _FIRST_BATCHES_PER_BUDGET)[0]) < len(runs[0]):
+        runs[:1] = head, runs[0][len(head) :]
     return Batches([blocks.mirror(members_of(run, tensors), Share()) for run in runs], divided)
 
 

@@ -30,6 +30,8 @@ class Footprints:
         self._pieces = numpy.array(pieces, numpy.int64).reshape(-1, 7).T
 
     def wanted(self, rank: int) -> Ranges:
+        if not self._deal.cut:
+            return merged(self._whole_tensors(rank)[0])
         record, start, stop, step, first, count, height = self._pieces
         low, high = self._rows(height, rank)
         before, after = numpy.maximum(0, low - first), numpy.maximum(0, first + count - high)

@@ -70,14 +70,17 @@ def requests_by_rank(
     manifest, size, table = selected.manifest, len(nodes), RecordTable(selected.manifest)
     census = Census.of_ranks(table, wanted, selected.skipped, size, config)
     division = Division(table, census, size, config.staging_bytes)
-    partial = list(division.partial)
-    asked = numpy.concatenate([own[numpy.isin(own[:, 0], partial)] for own in wanted])
+    asked = numpy.concatenate([_of_records(own, division.partial) for own in wanted])
     stripe_of, striped = division.stripes.to_read(merged(asked[division.is_striped(asked)]))
     readers = stripe_of % size
     for rank, concurrency in enumerate(tuning.concurrencies(manifest, nodes, config)):
         planner, own = RequestPlanner(manifest, config, concurrency), readers == rank
         direct = division.direct(wanted[rank])
         yield planner.plan(direct, division.stripes, stripe_of[own], striped[own])
+
+
+def _of_records(ranges: Ranges, records: frozenset[int]) -> Ranges:
+    return ranges[[record in records for record in ranges[:, 0].tolist()] if records else []]
 
 
 def smallest_world(selected: Selected, split: Split, memory: int, most: int) -> int | None:
