@@ -119,4 +119,4 @@ def run(stage, repeats):
         return take_turns(stage, repeats, turns)
 
 
-SECTIONS = [Section("ray", "2 Ray actors, throttled HTTP", run, 6, place=21)]
+SECTIONS = [Section("ray", "2 Ray actors, throttled HTTP", run, 4, place=21)]

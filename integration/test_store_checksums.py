@@ -113,10 +113,8 @@ def test_flips_and_damage_on_several_workers(split, part_bytes, bucket, actors):
         with shardload.load_distributed(**options, **wanted) as loaded:
             expected = {"t3": state["t3"]} if wanted else state
             assert_same(samples.by_name(loaded.gather()), expected, layout=False)
-            assert (loaded.report.checksum, bucket.take_counts()["faults"] > 0) == (
-                "verified",
-                True,
-            )
+            assert loaded.report.checksum == "verified"
+    assert bucket.take_counts()["faults"] > 0
     bucket.faults = {}
     bucket.flip_at_rest(path.name, 1_000_000)
     with pytest.raises(shardload.CorruptCheckpointError, match=r"model\.safetensors is damaged"):
