@@ -13,13 +13,20 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
-.PHONY: demo test test-deepspeed test-vllm lint bench fuzz mutate chaos
+.PHONY: demo test test-manual test-deepspeed test-vllm lint bench fuzz mutate chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
 
+# Compiled first: where PYTHONDONTWRITEBYTECODE is set, each worker and rank would compile it anew.
+PYTEST := $(BIN)/python -m compileall -q shardload && \
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(PYTEST) -m "not manual" $(ARGS)
+
+test-manual: $(VENV)/.with-test
+	$(PYTEST) -m manual $(ARGS)
 
 test-deepspeed: $(DEEPSPEED_VENV)/.installed
 	$(DEEPSPEED_VENV)/bin/python -m pytest hosts/deepspeed $(ARGS)

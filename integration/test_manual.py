@@ -13,6 +13,7 @@ import torch
 
 from tests.support.rank_samples import write_zero
 
+pytestmark = pytest.mark.manual
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

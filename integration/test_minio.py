@@ -85,6 +85,7 @@ def test_https_needs_a_trusted_certificate(minio, tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.manual
 def test_every_command_on_gpt2_and_on_a_damaged_copy(minio, gpt2_file):
     def run(command, name, *more):
         login = [f"-o{key}={minio[key]}" for key in ("key", "secret", "endpoint_url")]
