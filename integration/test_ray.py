@@ -1,6 +1,7 @@
 """`load_distributed` on a real Ray."""
 
 import argparse
+import contextlib
 import os
 import pathlib
 import random
@@ -158,14 +159,97 @@ def in_actors(actors, function):
     return ray.get([actor.__ray_call__.remote(function) for actor in actors])
 
 
-def test_a_finished_load_keeps_no_thread_or_connection_in_the_actors(actors, bucket):
-    def held(_):
-        tasks = pathlib.Path("/proc/self/task").glob("*/comm")
-        return [name for task in tasks if "gloo" in (name := task.read_text())]
+def gloo_threads():
+    def names(_):
+        found = []
+        for task in pathlib.Path("/proc/self/task").glob("*/comm"):
+            with contextlib.suppress(OSError):  # it has just ended
+                found.append(task.read_text())
+        return [name for name in found if "gloo" in name]
 
+    return names
+
+
+def test_a_finished_load_keeps_no_thread_or_connection_in_the_actors(actors, bucket):
     bucket.put("x.pt", state())
     with shardload.load_distributed(**bucket.at("x.pt"), world=actors, split="replicate") as loaded:
-        wait_until(lambda: loaded.map(held) == [[]] * 3, timeout_s=20)
+        wait_until(lambda: loaded.map(gloo_threads()) == [[]] * 3, timeout_s=20)
+
+
+@pytest.mark.parametrize("fails", ["at once", "once greeted", "once the group is made"])
+def test_the_group_is_made_early_and_ends_with_a_failed_manifest(
+    fails, actors, bucket, monkeypatch
+):
+    from shardload._engine.job import Job
+
+    def groups_made(_):
+        from shardload._ray import worker
+
+        return [bool(w.rendezvous and w.rendezvous.joined.done()) for w in worker._workers.values()]
+
+    def read_manifest(job):
+        if fails != "at once":
+            wait_until(lambda: in_actors(world, groups_made) == [[False]] * 2)
+        if fails == "once the group is made":
+            wait_until(
+                lambda: (
+                    job.source._on_large_file(1) or in_actors(world, groups_made) == [[True]] * 2
+                ),
+                timeout_s=20,
+            )
+        raise shardload.CorruptCheckpointError("no manifest")
+
+    world = actors[:2]
+    monkeypatch.setattr(Job, "read_manifest", read_manifest)
+    with pytest.raises(shardload.CorruptCheckpointError, match="no manifest"):
+        shardload.load_distributed(**bucket.at("x.pt"), world=world)
+    wait_until(lambda: in_actors(world, groups_made) == [[]] * 2, timeout_s=20)
+    wait_until(lambda: in_actors(world, gloo_threads()) == [[]] * 2, timeout_s=20)
+
+
+def test_a_group_that_nobody_took_ends_with_its_rendezvous(cluster):
+    from shardload._base.pausing import gc_paused
+    from shardload._ray.rendezvous import Rendezvous
+
+    with gc_paused():
+        before, ranks = len(gloo_threads()(None)), [Rendezvous(n, 2, Config()) for n in range(2)]
+        entries = {}
+        while not all(rank.joined.done() for rank in ranks):
+            entries |= ranks[0].relay(entries, 0.1) | ranks[1].relay(entries, 0.1)
+        assert len(gloo_threads()(None)) > before
+        ranks.clear()
+        wait_until(lambda: len(gloo_threads()(None)) <= before, timeout_s=10)
+
+
+def test_a_load_that_fails_before_a_threaded_actor_is_ready_leaves_nothing(cluster, tmp_path):
+    @cluster.remote(num_cpus=0, max_concurrency=4)
+    class Slow:
+        def __init__(self):
+            import time
+
+            from shardload._ray import worker
+
+            def this_device(*arguments):
+                time.sleep(1)
+                self.was_greeted = True
+                return real(*arguments)
+
+            self.was_greeted, real, worker.this_device = False, worker.this_device, this_device
+
+    def left(actor):
+        import time
+
+        from shardload._ray import worker
+
+        while not actor.was_greeted:
+            time.sleep(0.02)
+        time.sleep(0.5)
+        return len(worker._workers)
+
+    world = [Slow.remote() for _ in range(2)]
+    with pytest.raises(FileNotFoundError):
+        shardload.load_distributed(tmp_path / "absent.pt", world=world)
+    assert in_actors(world, left) == [0, 0]
 
 
 def test_an_async_actor(cluster, bucket):

@@ -46,6 +46,11 @@ class _RelayedStore(dist.Store):
         self.wait([key])
         return self.known[key]
 
+    def tell(self, entries: Entries) -> None:
+        with self.changed:
+            self.known |= entries
+            self.changed.notify_all()
+
     def is_waiting(self) -> bool:
         return any(key not in self.known for key in self.awaited)
 
@@ -54,13 +59,14 @@ class Rendezvous:
     """Call `relay` on every rank, with what all gave in the call before, until each has joined."""
 
     def __init__(self, rank: int, size: int, config: Config) -> None:
-        self._store = _RelayedStore()
+        store = self._store = _RelayedStore()
         self.joined = in_thread(lambda: self._join(rank, size, config))
-        self.joined.add_done_callback(lambda _: self._tell({}))
+        # It must not refer to self: in a cycle, the group would last until a garbage collection.
+        self.joined.add_done_callback(lambda _: store.tell({}))
 
     def relay(self, entries: Entries, timeout_s: float) -> Entries:
         store = self._store
-        self._tell(entries)
+        store.tell(entries)
         with store.changed:
             store.changed.wait_for(lambda: self.joined.done() or store.is_waiting(), timeout_s)
             unsent, store.unsent = store.unsent, {}
@@ -68,12 +74,7 @@ class Rendezvous:
 
     def close(self) -> None:
         self._store.is_closed = True
-        self._tell({})
-
-    def _tell(self, entries: Entries) -> None:
-        with self._store.changed:
-            self._store.known |= entries
-            self._store.changed.notify_all()
+        self._store.tell({})
 
     def _join(self, rank: int, size: int, config: Config) -> GroupChannel:
         import ray  # only now, so that naming DistributedCheckpoint does not import it

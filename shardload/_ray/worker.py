@@ -1,5 +1,6 @@
 """The functions that a driver calls in an actor. Each takes the actor's instance first."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -30,6 +31,8 @@ from shardload._types.work import Share, Slot, Target
 
 # From the checkpoint, the size of the world and a rank.
 ShareOf = Callable[[Selected, int, int], Share]
+# After a step of making the group: what the other ranks must be told, and whether it is made.
+Meeting = tuple[Entries, bool]
 
 
 class Setup(NamedTuple):
@@ -78,6 +81,7 @@ class _Worker:
     rendezvous: Rendezvous | None = None
     channel: Channel = field(default_factory=Channel)
     running: Future[Report] | None = None
+    closing: threading.Thread | None = None
 
     @property
     def loaded(self) -> _Load:
@@ -99,11 +103,12 @@ def serve(actor: Any, step: Callable[..., Any], world_id: str, *arguments: Any) 
         return Failure(error)
 
 
-def greet(world_id: str, rank: int, setup: Setup) -> None:
-    """Does what it can while the driver reads the manifest."""
+def greet(world_id: str, rank: int, setup: Setup, timeout_s: float) -> Meeting:
+    """Does what it can while the driver reads the manifest, with the first step of `meet`."""
     worker = _Worker(rank, setup, this_device(setup.job.location.name, setup.device))
     worker.connected = worker.resources.enter_context(setup.job.connected())
     _workers[world_id] = worker
+    return _rendezvous(worker).relay({}, timeout_s) if setup.world_size > 1 else {}, False
 
 
 def reserve(_: Any, worker: _Worker, nbytes: int) -> None:
@@ -138,42 +143,41 @@ def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: Sha
     worker.load = _Load(selected, share, allocation)
 
 
-def meet(_: Any, worker: _Worker, entries: Entries, timeout_s: float) -> tuple[Entries, bool]:
-    """One step of making the group. Returns what the others must be told, and if it is made."""
+def _rendezvous(worker: _Worker) -> Rendezvous:
     if worker.rendezvous is None:
-        worker.rendezvous = Rendezvous(
-            worker.rank, worker.setup.world_size, worker.setup.job.config
-        )
-    unsent, joined = worker.rendezvous.relay(entries, timeout_s), worker.rendezvous.joined
+        setup = worker.setup
+        worker.rendezvous = Rendezvous(worker.rank, setup.world_size, setup.job.config)
+    return worker.rendezvous
+
+
+def meet(_: Any, worker: _Worker, entries: Entries, timeout_s: float) -> Meeting:
+    """One step of making the group."""
+    rendezvous = _rendezvous(worker)
+    unsent, joined = rendezvous.relay(entries, timeout_s), rendezvous.joined
     if not joined.done():
         return unsent, False
     if isinstance(error := joined.exception(), RuntimeError):
         cause = printable(str(error)[:200])
         raise CutOff(f"rank {worker.rank} could not join the others ({cause})")
     worker.channel = joined.result()
-    return unsent | worker.rendezvous.relay({}, 0), True
+    return unsent | rendezvous.relay({}, 0), True
 
 
-def start(_: Any, worker: _Worker) -> None:
-    """Run the session in the background."""
+def poll(_: Any, worker: _Worker, timeout_s: float) -> Status:
+    """The first call in a group starts the session, in the background."""
     load, session, channel, device = worker.loaded, worker.session, worker.channel, worker.device
     assert session is not None
-    worker.running = in_thread(
+    worker.running = worker.running or in_thread(
         lambda: collective.run(
             session, channel, load.allocation, load.selected.skipped, str(device)
         )
     )
-
-
-def poll(_: Any, worker: _Worker, timeout_s: float) -> Status:
-    assert worker.running is not None and worker.session is not None
     if not wait([worker.running], timeout_s).done:
-        progress = worker.session.progress
-        return Status(False, progress.done, progress.total, None)
+        return Status(False, session.progress.done, session.progress.total, None)
     error = worker.running.exception()
     if error and isinstance(worker.channel, GroupChannel) and worker.channel.is_cut_off:
         raise CutOff(str(error))
-    report, total = worker.running.result(), worker.session.progress.total
+    report, total = worker.running.result(), session.progress.total
     return Status(True, total, total, None if worker.rank else report)
 
 
@@ -186,7 +190,9 @@ def leave_group(_: Any, worker: _Worker) -> None:
             worker.channel.hang_up()
         wait([worker.running])
     if isinstance(worker.channel, GroupChannel):
-        worker.channel.close()
+        # Gloo's threads take tens of milliseconds to end.
+        worker.closing = threading.Thread(target=worker.channel.close, name="shardload-close")
+        worker.closing.start()
     worker.running, worker.rendezvous, worker.channel = None, None, Channel()
 
 
@@ -241,6 +247,8 @@ def copy_out(_: Any, worker: _Worker, spans: list[tuple[int, int, int]]) -> list
     ]
 
 
-def drop(world_id: str) -> None:
+def drop(world_id: str, _greeting: object) -> None:
     if worker := _workers.pop(world_id, None):
         _end_load(worker)
+        if worker.closing:
+            worker.closing.join()

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from shardload._base.errors import WorldError
+from shardload._base.errors import ShardloadError, WorldError
 from shardload._distributed.devices import Device, check_device
 from shardload._engine.job import Job
 from shardload._engine.progress import Progress
@@ -19,7 +19,6 @@ from shardload._engine.report import Report
 from shardload._planning.selection import Selected
 from shardload._ray import internals, worker
 from shardload._ray.actors import actors_for
-from shardload._ray.rendezvous import Entries
 from shardload._ray.worker import CutOff, Failure, Setup, ShareOf
 from shardload._rebuild.resolver import Resolver
 
@@ -54,19 +53,29 @@ class RayWorld:
         self._actors = actors_for(world, job.config, device, job.cache)
         size = self.size = len(self._actors.handles)
         self._setup = Setup(_portable(job), device, size, not self._actors.are_ours)
+        # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
+        self._poll_s = max(0.1, size / 1000)
         try:
             self._greetings = {rank: self._greet(rank) for rank in range(size)}
+            self._meetings = dict(self._greetings)  # the calls of the group's latest step
         except BaseException:
             self._actors.release()
             raise
 
     def _greet(self, rank: int) -> Any:
-        return self.call(rank, worker.greet, rank, self._setup)
+        return self.call(rank, worker.greet, rank, self._setup, self._poll_s)
 
     def reserve(self, nbytes: int) -> None:
-        """Have each worker get its share of this much memory ready. Nobody waits for that."""
-        for rank in range(self.size):
-            self.call(rank, worker.reserve, nbytes // self.size)
+        """Have each worker get its share of this much memory ready, and go on with the group.
+
+        Nobody waits for either.
+        """
+        self._call_all(worker.reserve, nbytes // self.size)
+        calls = list(self._meetings.values())
+        if calls and not ray.wait(calls, num_returns=len(calls), timeout=0)[1]:
+            # `load` awaits the same calls, and deals with their errors.
+            with contextlib.suppress(_Lost, ShardloadError, OSError, exceptions.RayError):
+                self._meet()
 
     def load(
         self, job: Job, selected: Selected, share_of: ShareOf, resolver: Resolver | None
@@ -88,7 +97,7 @@ class RayWorld:
                 except (_Lost, CutOff) as trouble:
                     lost = self._recover(trouble)
                     unprepared, replaced = unprepared | set(lost), replaced + len(lost)
-        self.results((rank, self.call(rank, worker.settle)) for rank in range(self.size))
+        self.results(self._call_all(worker.settle).items())
         return report
 
     def _prepare(self, ranks: set[int], orders: tuple[Any, ...]) -> None:
@@ -96,18 +105,21 @@ class RayWorld:
         self._await({rank: self.call(rank, worker.prepare, *orders) for rank in ranks})
         ranks.clear()
 
+    def _meet(self) -> bool:
+        """Whether the latest step has made the group. If not, starts the next."""
+        replies = self._await(self._meetings).values()
+        entries = {key: value for unsent, _ in replies for key, value in unsent.items()}
+        if self.size == 1 or (replies and not entries and all(joined for _, joined in replies)):
+            return True
+        self._meetings = self._call_all(worker.meet, ray.put(entries), self._poll_s)
+        return False
+
     def _run(self, progress: Progress) -> Report:
-        # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
-        poll_s = max(0.1, self.size / 1000)
-        entries: Entries = {}
-        has_group = self.size == 1
-        while not has_group:
-            replies = self._ask_all(worker.meet, ray.put(entries), poll_s).values()
-            entries = {key: value for unsent, _ in replies for key, value in unsent.items()}
-            has_group = not entries and all(has_joined for _, has_joined in replies)
-        self._ask_all(worker.start)
+        while not self._meet():
+            pass
+        self._meetings = {}  # a later run needs a new group
         while True:
-            statuses = self._ask_all(worker.poll, poll_s)
+            statuses = self._ask_all(worker.poll, self._poll_s)
             progress.total = statuses[0].total_bytes
             progress.update(statuses[0].bytes_read)
             if all(status.is_done for status in statuses.values()):
@@ -116,6 +128,7 @@ class RayWorld:
     def _recover(self, trouble: _Lost | CutOff) -> list[int]:
         """Break up the group, and replace the ranks that are gone. Returns those."""
         lost: list[int] = []
+        self._meetings = {}
         if isinstance(trouble, _Lost):
             lost.append(self._replace(trouble))
         while True:
@@ -142,8 +155,11 @@ class RayWorld:
         self._greetings[lost.rank] = self._greet(lost.rank)
         return lost.rank
 
+    def _call_all(self, step: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
+        return {rank: self.call(rank, step, *arguments) for rank in range(self.size)}
+
     def _ask_all(self, step: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
-        return self._await({rank: self.call(rank, step, *arguments) for rank in range(self.size)})
+        return self._await(self._call_all(step, *arguments))
 
     def _await(self, calls: dict[int, Any], *, is_loading: bool = True) -> dict[int, Any]:
         """The results by rank. The first error or loss ends the wait."""
@@ -185,7 +201,8 @@ class RayWorld:
 
     def close(self) -> None:
         if not self._actors.are_ours and ray.is_initialized():
-            calls = [self.call(rank, worker.drop) for rank in range(self.size)]
+            # An actor with several threads could otherwise drop the load before it has begun it.
+            calls = [self.call(rank, worker.drop, after) for rank, after in self._greetings.items()]
             with contextlib.suppress(exceptions.RayError):
                 ray.wait(calls, num_returns=len(calls), timeout=_DROP_TIMEOUT_S)
         self._actors.release()
