@@ -1,5 +1,6 @@
 """The files and the stores of one section, made when first needed."""
 
+import compileall
 import contextlib
 import functools
 import os
@@ -55,6 +56,9 @@ class Stage(contextlib.ExitStack):
         if baseline:  # its package alone, and not its benchmarks
             (self.scratch / "shardload").symlink_to(baseline.resolve() / "shardload")
             self.checkouts[BASELINE] = self.scratch
+        # As pip does. Where PYTHONDONTWRITEBYTECODE is set, each new actor would compile them anew.
+        for checkout in filter(None, (Path(__file__).parents[1], baseline)):
+            compileall.compile_dir(checkout / "shardload", quiet=1)
         self.bucket = self.enter_context(Bucket(self.folder, LATENCY_S, BYTES_PER_S))
         self._minios, self._uploaded, self._counted = {}, set(), {}
 
