@@ -192,6 +192,31 @@ def test_bits_flipped_on_the_way_in_200_seeded_loads(bucket):
     assert repaired > 100
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_skipped_bytes_that_take_many_requests_are_repaired_request_by_request(seed, bucket):
+    """Fewer than one pass in 100,000 over all of them is free of flips."""
+    name = put(bucket)
+    bucket.faults = {"flip": 0.15}
+    bucket.random.seed(seed)
+    config = Config(chunk_bytes="4KiB", concurrency=4, retries=20)
+    loaded, report = load(bucket.at(name), config, include="t0", checksum="required")
+    assert_same(loaded, {"t0": weights()["t0"]})
+    assert report.checksum == "verified"
+    assert report.bytes_read < 5 * (bucket.folder / name).stat().st_size
+
+
+def test_damage_at_rest_in_skipped_bytes_takes_one_more_reading(bucket):
+    name = put(bucket)
+    bucket.flip_at_rest(name, offset_of(bucket, name, "t6"))
+    with pytest.raises(shardload.CorruptCheckpointError):
+        load(
+            bucket.at(name),
+            Config(chunk_bytes="32KiB", retries=1),
+            checksum="required",
+            include="t0",
+        )
+
+
 def test_a_link_that_never_gives_the_same_bytes_twice(bucket):
     where, bucket.faults = bucket.at(put(bucket)), {"flip": 1}
     with pytest.raises(

@@ -7,7 +7,7 @@ part of a composite checksum. As for records, only sums travel between ranks.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 import numpy
@@ -41,7 +41,10 @@ class _Run:
     term: Term  # as last read
     use: Literal["description", "tensors", "none"]
     used_crc: int
-    earlier: set[int] = field(default_factory=set)
+    # Once read again, a term for each request. They settle one by one, since on a bad link a pass
+    # of many requests is hardly ever clean as a whole.
+    shares: tuple[Term, ...] = ()
+    earlier: set[Term] = field(default_factory=set)
 
     @classmethod
     def of(cls, term: Term, use: Literal["description", "tensors", "none"]) -> "_Run":
@@ -50,6 +53,20 @@ class _Run:
     @property
     def was_misread(self) -> bool:
         return self.use != "none" and self.used_crc != self.term.crc
+
+    @property
+    def unsettled(self) -> list[Term]:
+        """What has not yet read the same twice."""
+        if self.term in self.earlier:
+            return []
+        return [share for share in self.shares or (self.term,) if share not in self.earlier]
+
+    def take(self, readings: Iterable[Term], stored: StoredChecksum) -> None:
+        """Put new readings in the place of all that was unsettled."""
+        settled = [share for share in self.shares if share in self.earlier]
+        self.earlier.update((self.term, *self.shares))
+        self.shares = (*settled, *readings)
+        [self.term] = stored.joined(self.shares, self.term.stop)
 
 
 class _Account(NamedTuple):
@@ -186,7 +203,7 @@ class ObjectLedger:
             terms = self._terms(key, live)
             spans += ((row, term.start, term.stop) for term in terms)
             crcs[row] = self.checks[key[0]].total(terms)
-            unsettled = sum(run.term.crc not in run.earlier for run in runs)
+            unsettled = sum(len(run.unsettled) for run in runs)
             counts[row, 2:] = (
                 key in self._wanted,
                 any(run.use == "description" for run in runs),
@@ -283,11 +300,16 @@ class ObjectLedger:
         return self._scan([(scan, self.checks[scan.file]) for scan in scans])
 
     def _read_runs_again(self, keys: list[Key], attempt: int) -> None:
-        runs = [(k, r) for k in keys for r in self._runs.get(k, ()) if r.term.crc not in r.earlier]
-        scans = [Scan(key[0], run.term[1:3], skew=2 * attempt) for key, run in runs]
-        for (_, run), scanned in zip(runs, self._run(scans), strict=True):
-            run.earlier.add(run.term.crc)
-            [run.term] = scanned.terms
+        runs = [(k[0], run) for k in keys for run in self._runs.get(k, ()) if run.unsettled]
+        scans = [
+            Scan(file, term[1:3], skew=2 * attempt, by_request=True)
+            for file, run in runs
+            for term in run.unsettled
+        ]
+        scanned = iter(self._run(scans))
+        for file, run in runs:
+            readings = [term for own in islice(scanned, len(run.unsettled)) for term in own.terms]
+            run.take(readings, self.checks[file])
 
     def _raise_misread(self, whole: dict[Key, _Account]) -> None:
         """The object is sound, so the bytes that were used are not the object's."""

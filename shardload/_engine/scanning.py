@@ -24,6 +24,7 @@ class Scan(NamedTuple):
     is_hashed: bool = False
     # Bytes to ask for besides, so that no cache or faulty link repeats an earlier answer.
     skew: int = 0
+    by_request: bool = False  # a term for each request, whatever the inner edges
 
     @property
     def nbytes(self) -> int:
@@ -80,7 +81,7 @@ class Scanner:
     def _consume(self, scan: Scan, stored: StoredChecksum, blocks: Iterator[memoryview]) -> Scanned:
         hashed = HASHES[stored.algorithm]() if scan.is_hashed else None
         terms, rest = [], memoryview(b"")
-        for at, stop in pairwise(scan.edges):
+        for at, stop in self._blocks_of(scan) if scan.by_request else pairwise(scan.edges):
             between: list[Term] = []
             while at < stop:
                 rest = rest or next(blocks)
