@@ -1,6 +1,7 @@
 """What is made ready while the manifest is read, and where tensors lie in memory."""
 
 import ctypes
+import gc
 import mmap
 import threading
 
@@ -19,6 +20,7 @@ from shardload._types.work import NodeInfo, Target
 from tests.support.compare import assert_same
 
 MIB = 1 << 20
+MADV_COLLAPSE = 25  # Linux 6.1
 
 
 def state():
@@ -31,6 +33,12 @@ def resident_pages(address, nbytes):
     start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
     assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(nbytes), found) == 0
     return sum(byte & 1 for byte in found.raw)
+
+
+def collapse_huge_pages(address, nbytes):
+    """Do now what the kernel's khugepaged does in its own time, wherever it is allowed to."""
+    for at in range(address - address % (2 * MIB), address + nbytes, 2 * MIB):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(at), ctypes.c_size_t(2 * MIB), MADV_COLLAPSE)
 
 
 @pytest.fixture
@@ -126,6 +134,23 @@ def test_unused_and_dropped_memory_is_given_back_but_not_a_neighbours():
     del second, tensor
     assert resident_pages(address + mmap.PAGESIZE, MIB) == 0
     assert first.eq(7).all() and third.eq(7).all()
+
+
+@pytest.mark.parametrize("nbytes", [MIB // 4, 2 * MIB, 16 * MIB])
+@pytest.mark.parametrize("read", [shardload.load, shardload.stream])
+def test_a_kept_tensor_does_not_hold_the_others_memory(read, nbytes, tmp_path):
+    torch.save({f"t{n}": torch.ones(nbytes // 4) for n in range(8)}, tmp_path / "x.pt")
+    loaded = dict(read(tmp_path / "x.pt"))
+    kept = [loaded.pop(f"t{n}") for n in range(0, 8, 2)]
+    dropped = [tensor.data_ptr() for tensor in loaded.values()]
+    del loaded
+    gc.collect()
+    for address in dropped:
+        collapse_huge_pages(address, nbytes)
+    # The first and last page may be shared with a neighbour.
+    inner = [resident_pages(at + mmap.PAGESIZE, nbytes - mmap.PAGESIZE) for at in dropped]
+    assert inner == [0] * 4
+    assert all(tensor.eq(1).all() for tensor in kept)
 
 
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])

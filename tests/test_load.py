@@ -4,7 +4,6 @@ import argparse
 import collections
 import dataclasses
 import enum
-import gc
 import io
 import json
 import pickle
@@ -250,16 +249,6 @@ def test_progress_rises_to_the_total_and_logs_stay_silent(bucket, capfd):
     assert seen[-1] == (4 << 20, 4 << 20)
     shardload.load(bucket.folder / "x.pt")
     assert capfd.readouterr() == ("", "")
-
-
-def test_a_kept_tensor_does_not_hold_the_others_memory(tmp_path):
-    torch.save([torch.ones(1 << 22) for _ in range(8)], tmp_path / "x.pt")
-    loaded = shardload.load(tmp_path / "x.pt")
-    kept, full = loaded[3], psutil.Process().memory_info().rss
-    del loaded
-    gc.collect()
-    assert full - psutil.Process().memory_info().rss > 100 << 20
-    assert kept.sum() == 1 << 22
 
 
 def test_loaded_tensors_are_ordinary(tmp_path):

@@ -5,7 +5,6 @@ import ctypes
 import mmap
 import weakref
 from collections.abc import Callable
-from functools import partial
 
 from shardload._base.config import MIB
 
@@ -44,9 +43,18 @@ class Arena:
         # One tensor that is kept must not hold on to the pages of all the others.
         first, last = start + -start % mmap.PAGESIZE, self._at - self._at % mmap.PAGESIZE
         if first < last:
-            release = partial(self._map.madvise, mmap.MADV_DONTNEED, first, last - first)
-            weakref.finalize(memory, release).atexit = False
+            weakref.finalize(memory, self._release, first, last - first).atexit = False
         return memory
+
+    def _release(self, start: int, nbytes: int) -> None:
+        # The mapping is filled by now. Advice for each range would split it, toward max_map_count.
+        self._stop_huge_pages(0)
+        self._map.madvise(mmap.MADV_DONTNEED, start, nbytes)
+
+    def _stop_huge_pages(self, start: int) -> None:
+        """Or khugepaged would in time fill up each huge page that has one ordinary page left."""
+        with contextlib.suppress(OSError, AttributeError):
+            self._map.madvise(mmap.MADV_NOHUGEPAGE, start)
 
     def populate(self, is_wanted: Callable[[], bool]) -> None:
         """Fault the pages in, from the start, for as long as that is wanted."""
@@ -58,6 +66,5 @@ class Arena:
     def close(self) -> None:
         """Give back what was not taken."""
         unused, self._stop = self._at + -self._at % mmap.PAGESIZE, self._at
+        self._stop_huge_pages(unused)
         self._map.madvise(mmap.MADV_DONTNEED, unused)
-        with contextlib.suppress(OSError, AttributeError):  # or the last page would be rounded up
-            self._map.madvise(mmap.MADV_NOHUGEPAGE, unused)
