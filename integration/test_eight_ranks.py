@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardload
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
+from tests.support.bucket import patient
 
 
 def saved_weights():
@@ -22,7 +23,7 @@ def test_many_small_tensors_under_fsdp2_take_few_requests(ranks, bucket):
         saved, rank = saved_weights(), dist.get_rank()
         model = nn.ParameterList(torch.zeros_like(weight) for weight in saved.values())
         fully_shard(holder := nn.Sequential(model), mesh=init_device_mesh("cpu", (8,)))
-        report = shardload.load_into(holder, **where, add_prefix="0.").report
+        report = shardload.load_into(holder, **where, add_prefix="0.", config=patient()).report
         for name, parameter in model.named_parameters():
             assert torch.equal(parameter.to_local(), saved[name].chunk(8)[rank])
         return report.checksum

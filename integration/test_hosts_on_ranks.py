@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 import shardload
 from shardload.dcp import Reader
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.compare import assert_same
 from tests.support.dcp_planners import OneBuffer, failure_of
 
@@ -57,7 +58,7 @@ def size_of(folder):
 
 def test_saved_on_two_ranks_and_loaded_on_three(ranks, bucket):
     def load(where, folder):
-        got, want, reader = training_state(1), training_state(1), Reader(**where)
+        got, want, reader = training_state(1), training_state(1), Reader(**where, config=patient())
         dcp.load(got, storage_reader=reader)
         dcp.load(want, storage_reader=dcp.FileSystemReader(folder))
         assert_same(local(got), local(want))
@@ -89,7 +90,7 @@ def test_a_plain_checkpoint_is_resharded_and_read_once(kind, is_custom, ranks, b
         mesh, saved = init_device_mesh("cpu", (3,)), weights()
         want = {k: distribute_tensor(saved[k], mesh, [Shard(i % 2)]) for i, k in enumerate(saved)}
         state = {name: torch.zeros_like(tensor) for name, tensor in want.items()}
-        reader = Reader(**where, config=shardload.Config(stream_bytes=2 << 20))
+        reader = Reader(**where, config=patient(stream_bytes=2 << 20))
         dcp.load(state, storage_reader=reader, planner=OneBuffer() if is_custom else None)
         assert_same(local(state), {k: -v if is_custom else v for k, v in local(want).items()})
 

@@ -11,14 +11,14 @@ from huggingface_hub import constants
 
 import shardload
 from integration.support.workers import once_under_way
-from shardload import Config
 from shardload._storage import source
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.compare import assert_same
 from tests.support.hub import Hub
 
 STATE = {"w": torch.arange(300_000.0)}
-IN_STEPS = Config(chunk_bytes="16KiB", concurrency=4)
+IN_STEPS = patient(chunk_bytes="16KiB", concurrency=4)
 both_uris = pytest.mark.parametrize("scheme", ["hf", "http"])
 
 

@@ -18,6 +18,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardload
 from shardload import Config
+from tests.support.bucket import patient
 from tests.support.cases import flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.trees import random_checkpoint, tensors_in
@@ -106,7 +107,7 @@ def assert_resumed(results, expected):
 )
 def test_the_next_step_matches_an_unbroken_run(size, style, device, ranks, bucket):
     expected = unbroken_run(bucket)
-    config = Config(staging_bytes="4MiB")  # several rounds
+    config = patient(staging_bytes="4MiB")  # several rounds
     assert_resumed(
         ranks(size).run(resume_and_step, bucket.at("x.pt"), style, device, config), expected
     )
@@ -265,7 +266,7 @@ def test_load_shard(split, ranks, bucket):
 def test_a_stream_over_a_group_with_the_consumers_own_collectives(ranks, bucket):
     def consume(where):
         sums = {}
-        config = Config(stream_bytes="1MiB")
+        config = patient(stream_bytes="1MiB")
         with shardload.stream(**where, group=dist.group.WORLD, config=config) as tensors:
             for name, tensor in tensors:
                 dist.all_reduce(tensor)

@@ -22,6 +22,7 @@ from integration.support.workers import (
 from shardload import Config
 from tests.support import minio as minio_server
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.cases import CASES, LOADABLE, flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.trees import random_checkpoint, tensors_in
@@ -76,7 +77,7 @@ def test_real_gpt2_weights(store, actors, bucket, gpt2_file, request):
         s3fs.S3FileSystem(**where["storage_options"]).put_file(gpt2_file, "bucket/gpt2.pt")
     expected, size = torch.load(gpt2_file), gpt2_file.stat().st_size
     for count in (1, 2, 3):
-        with shardload.load_distributed(**where, world=actors[:count]) as loaded:
+        with shardload.load_distributed(**where, world=actors[:count], config=patient()) as loaded:
             gathered, report = loaded.gather(), loaded.report
         assert_same(gathered, expected)
         assert (
@@ -340,7 +341,8 @@ def test_replicas_read_each_byte_once_and_leave_the_default_group_alone(actors, 
     size = bucket.put("x.pt", state()).stat().st_size
     world = [*actors, cluster.remote(num_cpus=0)(type("Fourth", (), {})).remote()]
     in_actors(world[3:], join_a_group)
-    with shardload.load_distributed(**bucket.at("x.pt"), world=world, split="replicate") as loaded:
+    options = {"world": world, "split": "replicate", "config": patient()}
+    with shardload.load_distributed(**bucket.at("x.pt"), **options) as loaded:
         crcs = {name: zlib.crc32(raw(tensor)) for name, tensor in state().items()}
         assert loaded.map(own_group) == [(None, crcs)] * 3 + [(1, crcs)]
         assert loaded.report.checksum == "verified"
@@ -367,7 +369,7 @@ def slow(cluster, bucket):
 def test_a_lost_worker_is_replaced_and_only_its_share_is_read_again(blow, slow, bucket):
     where, settings = slow
     strike = once_under_way(lambda: worker_processes()[0].send_signal(blow))
-    config = Config(**settings, worker_timeout_s=600 if blow == signal.SIGKILL else 20)
+    config = patient(**settings, worker_timeout_s=600 if blow == signal.SIGKILL else 20)
     with shardload.load_distributed(**where, world=2, progress=strike, config=config) as loaded:
         assert_same(loaded.gather(), state())
         assert loaded.report.retries == 1
@@ -382,7 +384,7 @@ def test_a_lost_worker_is_replaced_and_only_its_share_is_read_again(blow, slow, 
 def test_a_worker_lost_in_the_middle_of_an_exchange_is_replaced(slow):
     where, settings = slow
     kill = once_under_way(lambda: worker_processes()[0].kill())
-    config = Config(**settings, staging_bytes="1MiB")
+    config = patient(**settings, staging_bytes="1MiB")
     options = {"world": 3, "split": "replicate", "progress": kill, "config": config}
     with shardload.load_distributed(**where, **options) as loaded:
         expected = {name: zlib.crc32(raw(tensor)) for name, tensor in state().items()}

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import shardload
 from shardload._cli.app import app
 from tests.support import samples
-from tests.support.bucket import Bucket
+from tests.support.bucket import Bucket, patient
 from tests.support.compare import assert_same
 from tests.support.upload import client_for, upload
 
@@ -57,7 +57,7 @@ def under_fsdp2(where, options):
     with torch.device("meta"):
         sharded = model()
     fully_shard(sharded, mesh=init_device_mesh("cpu", (torch.distributed.get_world_size(),)))
-    report = shardload.load_into(sharded, **where, device="cpu", **options).report
+    report = shardload.load_into(sharded, **where, device="cpu", config=patient(), **options).report
     whole = {name: tensor.full_tensor() for name, tensor in sharded.state_dict().items()}
     assert_same(samples.by_name(whole), saved(), layout=False)
     return report
@@ -65,7 +65,7 @@ def under_fsdp2(where, options):
 
 def streamed(where, options):
     group = torch.distributed.group.WORLD if torch.distributed.is_initialized() else None
-    config = shardload.Config(stream_bytes="1MiB")
+    config = patient(stream_bytes="1MiB")
     with shardload.stream(**where, group=group, config=config, **options) as tensors:
         assert_same(samples.by_name(dict(tensors)), saved())
     return tensors.report
@@ -79,9 +79,9 @@ def test_every_call_is_verified(algorithm, how, kind, gcs, actors, ranks, reques
     else:
         where = uploaded(kind, algorithm, how, gcs, request.getfixturevalue("minio"))
         shown = f"S3's {CRCS[algorithm]}" + " of each part" * (how == "COMPOSITE")
-    reports = []
-    assert_same(samples.by_name(shardload.load(**where, on_report=reports.append)), saved())
-    with shardload.load_distributed(**where, world=actors, split="rows") as loaded:
+    reports, options = [], where | {"config": patient()}
+    assert_same(samples.by_name(shardload.load(**options, on_report=reports.append)), saved())
+    with shardload.load_distributed(**options, world=actors, split="rows") as loaded:
         assert_same(samples.by_name(loaded.gather()), saved(), layout=False)
         reports.append(loaded.report)
     reports += [streamed(where, {}), *ranks(2).run(streamed, where, {})]
@@ -94,7 +94,7 @@ def test_every_call_is_verified(algorithm, how, kind, gcs, actors, ranks, reques
 @pytest.mark.parametrize("algorithm", ["SHA1", "SHA256"])
 def test_hashes_on_several_workers(algorithm, how, gcs, minio, actors, ranks):
     where = uploaded("safetensors-shards", algorithm, how, gcs, minio)
-    report = shardload.verify(**where, world=actors)
+    report = shardload.verify(**where, world=actors, config=patient())
     assert report.bytes_read < 1.01 * sum(tensor.nbytes for tensor in saved().values())
     reports = [report, *ranks(2).run(under_fsdp2, where, {"checksum": "required"})]
     assert {(r.checksum, r.checked_with[0][:8]) for r in reports} == {("verified", "S3's SHA")}

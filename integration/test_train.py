@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardload
 from shardload.train import LoadCallback, get_shard, restore
+from tests.support.bucket import patient
 
 
 def net():
@@ -88,7 +89,7 @@ def test_start_from_s3_lose_a_worker_and_resume_on_more(cluster, bucket, tmp_pat
 
 
 def test_a_load_error_counts_as_a_failure_of_training(cluster, bucket, tmp_path):
-    callback = LoadCallback(**bucket.at("absent.pt", "http"))
+    callback = LoadCallback(**bucket.at("absent.pt", "http"), config=patient())
     with pytest.raises(ray.train.WorkerGroupError, match=r"absent\.pt does not exist"):
         fit(callback, 1, tmp_path, "run", until=1, failures=1)
     assert bucket.take_counts()["requests"] == 2

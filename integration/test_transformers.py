@@ -18,6 +18,7 @@ from shardload import Config
 from shardload._model.pending import Feed
 from shardload.transformers import from_pretrained
 from tests.support import pretrained
+from tests.support.bucket import patient
 from tests.support.cases import flip
 from tests.support.compare import assert_same, raw
 
@@ -29,8 +30,6 @@ CLASSES = {
     "bert": AutoModelForMaskedLM,
     "base": transformers.LlamaForSequenceClassification,
 }
-# The store shares this interpreter, so a pause here looks like a stall, and costs bytes.
-PATIENT = Config(stall_s=30)
 
 
 def put(bucket, name="llama", at="model", **options):
@@ -40,7 +39,7 @@ def put(bucket, name="llama", at="model", **options):
 def both(cls, bucket, at="model", **options):
     """Ours and Transformers' own. They make up the same values for what the files lack."""
     torch.manual_seed(5)
-    ours = from_pretrained(cls, **bucket.at(at), shardload_config=PATIENT, **options)
+    ours = from_pretrained(cls, **bucket.at(at), shardload_config=patient(), **options)
     torch.manual_seed(5)
     return ours, cls.from_pretrained(bucket.folder / at, **options)
 
@@ -229,7 +228,7 @@ def test_load_into_fuses_a_mixtral_under_fsdp2(device, ranks, bucket, mixtral):
         model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=init_device_mesh("cpu", (3,)))
-        shardload.load_into(model, **where, config=PATIENT)
+        shardload.load_into(model, **where, config=patient())
         state = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
         expected = AutoModelForCausalLM.from_pretrained(mixtral)
         assert_same(state, dict(expected.state_dict()), layout=False)
@@ -241,7 +240,7 @@ def test_load_into_fuses_a_mixtral_under_fsdp2(device, ranks, bucket, mixtral):
 
 def test_ranks_share_one_read_and_each_others_errors(ranks, bucket, mixtral):
     def load(where, **options):
-        config = Config(stream_bytes="4MiB", stall_s=PATIENT.stall_s)
+        config = patient(stream_bytes="4MiB")
         model = from_pretrained(AutoModelForCausalLM, **where, shardload_config=config, **options)
         assert_same_model(model, AutoModelForCausalLM.from_pretrained(mixtral))
 

@@ -12,6 +12,7 @@ from shardload._formats.reader import read_manifest
 from shardload._storage.location import Location
 from shardload._types.manifest import CRC_TRAILER_BYTES
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.compare import assert_same
 from tests.support.samples import by_name, weights
 
@@ -111,7 +112,7 @@ def test_8000_pieces_in_8_files_take_under_100_requests(bucket):
     samples.dcp_writer(thread_count=8)(bucket.folder / "step", state)
     stored = [path.stat().st_size for path in bucket.folder.glob("step/*")]
     assert len(stored) == 9
-    assert_same(shardload.load(**bucket.at("step")), state)
+    assert_same(shardload.load(**bucket.at("step"), config=patient()), state)
     counts = bucket.take_counts()
     assert counts["requests"] <= 100
     assert counts["bytes"] <= 1.02 * sum(stored)

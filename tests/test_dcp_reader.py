@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlan
 import shardload
 from shardload.dcp import Reader
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.compare import assert_same
 from tests.support.dcp_planners import OneBuffer, failure_of
 
@@ -111,7 +112,7 @@ def test_a_planner_with_one_buffer_is_served_in_turn_and_in_bounded_memory(kind,
     path = samples.write(kind, bucket.folder / "saved", saved)
     served_by_commit = []
     planner = OneBuffer(lambda: served_by_commit.append(bucket.take_counts()["bytes"]))
-    config = shardload.Config(stream_bytes=1 << 20)
+    config = patient(stream_bytes=1 << 20)
     reader = Reader(**bucket.at(path.relative_to(bucket.folder)), config=config)
     assert_same(loaded(blank(saved), reader, planner=planner), {k: -v for k, v in saved.items()})
     assert len(served_by_commit) == 16 and served_by_commit[0] < 3 << 20

@@ -11,6 +11,7 @@ import shardload
 from shardload._model.filling import Filling
 from shardload._model.layout import accelerator_of
 from shardload._types.manifest import Misread
+from tests.support.bucket import patient
 from tests.support.cases import big_endian, flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.training import into, net, same_state
@@ -241,7 +242,7 @@ def test_hooks_on_many_modules_share_one_read(bucket):
     for layer in model:
         layer.register_load_state_dict_pre_hook(lambda m, state, at, *_: state[f"{at}bias"].sum())
     bucket.put("x.pt", source.state_dict())
-    shardload.load_into(model, **bucket.at("x.pt"))
+    shardload.load_into(model, **bucket.at("x.pt"), config=patient())
     same_state(model, source)
     assert bucket.take_counts()["requests"] < 10
 

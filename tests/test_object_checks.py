@@ -10,13 +10,13 @@ from huggingface_hub import constants
 import shardload
 from shardload import Config
 from tests.support import samples
-from tests.support.bucket import Bucket
+from tests.support.bucket import Bucket, patient
 from tests.support.cases import save
 from tests.support.compare import assert_same
 from tests.support.hub import Hub
 from tests.support.simulated import run_ranks
 
-SMALL = Config(chunk_bytes="32KiB", concurrency=4, stream_bytes="200KiB", retries=20)
+SMALL = patient(chunk_bytes="32KiB", concurrency=4, stream_bytes="200KiB", retries=20)
 PART_BYTES = 50_001
 
 
@@ -116,7 +116,8 @@ def test_a_whole_load_is_verified(kind, part_bytes, call, bucket):
     ],
 )
 def test_a_full_object_checksum_costs_no_request(scheme, algorithm, shown, transport, bucket):
-    where, config = bucket.at(put(bucket, algorithm=algorithm), scheme), Config(transport=transport)
+    where = bucket.at(put(bucket, algorithm=algorithm), scheme)
+    config = patient(transport=transport)
     assert load(where, config, checksum=False)[1].checksum == "off"
     unchecked = bucket.take_counts()["requests"]
     assert load(where, config)[1].to_dict()["checked_with"] == [shown]
@@ -337,7 +338,7 @@ def test_required_refuses_before_reading_if_nothing_can_verify(scheme, bucket):
     where, model = bucket.at(put(bucket, algorithm=None), scheme), weights()
     for call in (shardload.load, shardload.stream, shardload.load_shard):
         with pytest.raises(shardload.MismatchError, match=r"model\.safetensors.*'required'"):
-            call(**where, checksum="required")
+            call(**where, checksum="required", config=patient())
         assert bucket.take_counts()["requests"] <= 1
     with pytest.raises(shardload.MismatchError, match="'required'"):
         shardload.load_into(model, **where, checksum="required")

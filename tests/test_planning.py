@@ -17,6 +17,7 @@ from shardload._planning.selection import Selection, select
 from shardload._planning.splits import Deal, share_of
 from shardload._types.geometry import Box, Region, add, merge_spans, subtract
 from shardload._types.work import NodeInfo, file_span
+from tests.support.bucket import patient
 from tests.support.cases import save
 from tests.support.trees import random_checkpoint
 
@@ -169,7 +170,7 @@ def test_large_records_are_cut_and_small_ones_merged():
 def test_the_manifest_takes_the_same_few_requests_for_any_number_of_records(bucket):
     for count in (3, 5000):
         bucket.put("x.pt", {f"layer.{n}": torch.ones(100) for n in range(count)})
-        assert len(shardload.inspect(**bucket.at("x.pt")).tensors) == count
+        assert len(shardload.inspect(**bucket.at("x.pt"), config=patient()).tensors) == count
         assert bucket.take_counts()["requests"] <= 4
 
 

@@ -10,6 +10,7 @@ import torch
 
 import shardload
 from shardload._planning.name_filter import NameFilter
+from tests.support.bucket import patient
 from tests.support.cases import CASES, save
 from tests.support.compare import assert_same
 
@@ -24,7 +25,7 @@ def test_what_is_left_out_is_not_read(bucket):
     model(torch.ones(512)).sum().backward()
     adam.step()
     bucket.put("x.pt", {"model": model.state_dict(), "optimizer": adam.state_dict(), "step": 3})
-    loaded = shardload.load(**bucket.at("x.pt"), include="model.*")
+    loaded = shardload.load(**bucket.at("x.pt"), include="model.*", config=patient())
     assert_same(loaded["model"], model.state_dict())
     assert (loaded["step"], "state" in loaded["optimizer"]) == (3, False)
     assert bucket.take_counts()["bytes"] <= 1.05 * sum(p.nbytes for p in model.parameters())

@@ -14,12 +14,13 @@ from integration.support.workers import wait_until
 from shardload import Config
 from shardload._engine import memory
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.cases import flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 from tests.support.trees import random_checkpoint, tensors_in
 
-SMALL = Config(stream_bytes="1MiB")
+SMALL = patient(stream_bytes="1MiB")
 
 
 def state(count=40, size=25_000):
@@ -140,7 +141,7 @@ def test_reads_run_ahead_of_the_consumer_and_stop_when_it_leaves(bucket):
         served += bucket.take_counts()["bytes"]
         return served > 2_000_000
 
-    for _ in shardload.stream(**bucket.at("x.pt"), config=Config(stream_bytes="2MiB")):
+    for _ in shardload.stream(**bucket.at("x.pt"), config=patient(stream_bytes="2MiB")):
         wait_until(has_read_ahead)
         break
     assert not our_threads()

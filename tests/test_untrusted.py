@@ -13,6 +13,7 @@ import torch
 import shardload
 from shardload._formats.pickles.machine import Machine
 from tests.support import samples
+from tests.support.bucket import patient
 from tests.support.cases import CASES, change, rezip, save
 from tests.support.compare import assert_same
 from tests.support.mutations import Mutator
@@ -169,7 +170,7 @@ def test_too_little_memory_is_known_before_reading(bucket, monkeypatch):
     bucket.put("x.pt", torch.ones(1 << 20))
     monkeypatch.setattr("shardload._engine.memory.free_bytes", lambda device: 1 << 20)
     with pytest.raises(shardload.LimitError, match=r"need 4\.0 MiB on cpu, which has 1\.0 MiB"):
-        shardload.load(**bucket.at("x.pt", "http"))
+        shardload.load(**bucket.at("x.pt", "http"), config=patient())
     assert bucket.take_counts()["bytes"] < 1 << 18
 
 

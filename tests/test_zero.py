@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import shardload
 from shardload._cli.app import app
+from tests.support.bucket import patient
 from tests.support.compare import assert_same
 from tests.support.rank_samples import write_zero
 from tests.support.samples import by_name, weights
@@ -41,7 +42,7 @@ def test_only_the_weights_are_served(stage, bucket):
     (bucket.folder / "run").mkdir()
     write_zero(bucket.folder / "run", state, stage)
     nbytes = sum(tensor.nbytes for tensor in state.values())
-    assert_same(shardload.load(**bucket.at("run")), state)
+    assert_same(shardload.load(**bucket.at("run"), config=patient()), state)
     assert bucket.take_counts()["bytes"] <= 1.15 * nbytes
     assert nbytes <= shardload.inspect(bucket.folder / "run").nbytes <= 1.001 * nbytes
 

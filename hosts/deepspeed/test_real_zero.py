@@ -10,6 +10,7 @@ import torch
 import shardload
 from hosts.deepspeed import runs
 from integration.support.ranks import Ranks
+from tests.support.bucket import patient
 from tests.support.compare import assert_same
 
 RUNS = [f"{name}-on-{world}" for name in runs.SETTINGS for world in runs.WORLDS]
@@ -72,7 +73,7 @@ def test_a_bucket_serves_little_but_the_weights(stage, root, bucket):
     want = torch.load(root / f"wide-stage{stage}.pt")
     nbytes = sum(tensor.nbytes for tensor in want.values())
     assert sum(file.stat().st_size for file in bucket.folder.glob("run/*/*")) > 3 * nbytes > 3e8
-    assert_same(shardload.load(**bucket.at("run")), want, layout=False)
+    assert_same(shardload.load(**bucket.at("run"), config=patient()), want, layout=False)
     served = bucket.take_counts()["bytes"]
     print(f"stage {stage}: served {served / nbytes:.4f} times {nbytes} bytes")
     assert served <= 1.1 * nbytes

@@ -166,7 +166,7 @@ def test_with_tensor_parallelism_each_byte_is_read_once(llama, config, in_the_bu
         return got["lm_head.weight"]
 
     with Ranks(2) as ranks:
-        first, second = ranks.run(load, *llama, in_the_bucket)
+        first, second = ranks.run(load, *llama, in_the_bucket | {"config": {"stall_s": 30}})
     assert first.shape == (2048, 256) and not first.equal(second)
     sizes = [path.stat().st_size for path in llama[0].glob("*.safetensors")]
     extra = bucket.take_counts()["bytes"] - sum(sizes)

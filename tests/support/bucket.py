@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from awscrt import checksums
 
+from shardload import Config
 from shardload._demo.store import BucketStore, Handler, etag
 
 DIGESTS = {
@@ -26,6 +27,14 @@ class Kept(NamedTuple):
     kind: str
     value: str
     parts: list[tuple[int, str]]  # each one's size and value, if it is composite
+
+
+def patient(**settings):
+    """For a test that counts bytes, requests or retries.
+
+    The store shares the test's interpreter, so it stalls for as long as a garbage collection takes.
+    """
+    return Config(stall_s=30, **settings)
 
 
 def encoded(digest):

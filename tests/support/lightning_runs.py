@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardload.lightning import CheckpointIO
+from tests.support.bucket import patient
 
 
 class Run(NamedTuple):
@@ -39,7 +40,7 @@ def fit(folder, storage_options, resume_from=None, package="lightning.pytorch"):
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     batches = list(torch.randn(4, 2, 500, generator=torch.Generator().manual_seed(rank)))
     torch.manual_seed(bool(resume_from))  # so that only the checkpoint can make the runs agree
-    plugin = CheckpointIO(storage_options=storage_options)
+    plugin = CheckpointIO(storage_options=storage_options, config=patient())
     saver = pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1 if folder else 0)
     as_torchrun = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     as_torchrun |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
