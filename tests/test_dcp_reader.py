@@ -222,6 +222,22 @@ def test_the_metadata_of_a_distributed_checkpoint_takes_one_object(bucket):
     assert asked == {"/bucket/saved/.metadata"}
 
 
+@pytest.mark.parametrize("part_bytes", [None, 100], ids=["full", "composite"])
+def test_the_stores_checksum_is_asked_for_by_the_load_and_not_by_every_rank(part_bytes, bucket):
+    def note(request):
+        if request.headers["x-amz-checksum-mode"] or "attributes" in request.query:
+            asked.append(request.path)
+
+    saved, asked = {"w": torch.randn(500)}, []
+    path = samples.write("safetensors", bucket.folder, saved)
+    bucket.keep_checksums("CRC32C", part_bytes)
+    bucket.intercept, reader = note, Reader(**bucket.at(path.name))
+    assert list(reader.read_metadata().state_dict_metadata) == ["w"]
+    assert asked == []
+    assert_same(loaded(blank(saved), reader), saved)
+    assert asked and reader.report.checksum == "verified"
+
+
 def test_a_checkpoint_id_replaces_the_uri_and_a_file_object_serves_twice(bucket):
     bucket.put("new.pt", {"step": 2})
     reader = Reader(**bucket.at("old.pt"))

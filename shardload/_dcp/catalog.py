@@ -94,7 +94,7 @@ class Catalog:
 @gc_paused()
 def read_catalog(job: Job) -> Catalog:
     """Without a word to other ranks: programs call `read_metadata` on one rank alone."""
-    with job.connected() as job:
+    with replace(job, reading=replace(job.reading, names_only=True)).connected() as job:
         # After damage, the manifest's reader tries again, and tells the store's from the file's.
         with suppress(*_NO_METADATA, CorruptCheckpointError):
             if found := _of_metadata_file(job):

@@ -31,6 +31,12 @@ class ParseOptions:
     # Read whatever more it takes to verify; and, if required, refuse a load that nothing can.
     thorough: bool = False
     required: bool = False
+    # No tensor will be read with this manifest, so the store's checksums would go unused.
+    names_only: bool = False
+
+    @property
+    def wants_stores_checksum(self) -> bool:
+        return self.checksum and not self.names_only
 
     @property
     def checksum_keyword(self) -> bool | str:
@@ -89,7 +95,8 @@ class ManifestBuilder:
 
     def _needs_stores_checksum(self, path: str) -> bool:
         """A guess, from the name. If it is wrong, that costs a request or a connection."""
-        return self.reading.checksum and path.partition("?")[0].endswith(_WITHOUT_CHECKSUMS)
+        has_none = path.partition("?")[0].endswith(_WITHOUT_CHECKSUMS)
+        return self.reading.wants_stores_checksum and has_none
 
     def opened(self) -> dict[int, CachedFile]:
         """By their place in `files`."""

@@ -24,7 +24,7 @@ def find(builder: ManifestBuilder) -> dict[int, ObjectCheck | str]:
     for index, record in enumerate(records):
         if record.crc is None and record.nbytes:
             by_file[record.file].append(index)
-    if not builder.reading.checksum or not by_file:
+    if not builder.reading.wants_stores_checksum or not by_file:
         return {}
     opened = builder.opened()
 
