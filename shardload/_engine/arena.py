@@ -29,6 +29,7 @@ class Arena:
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._at = -self._address % _HUGE_PAGE
         self._stop = self._at + nbytes
+        self._has_released = False
         if nbytes >= _HUGE_PAGE:
             with contextlib.suppress(OSError, AttributeError):  # not every kernel has them
                 self._map.madvise(mmap.MADV_HUGEPAGE, self._at, nbytes)
@@ -48,7 +49,9 @@ class Arena:
 
     def _release(self, start: int, nbytes: int) -> None:
         # The mapping is filled by now. Advice for each range would split it, toward max_map_count.
-        self._stop_huge_pages(0)
+        if not self._has_released:
+            self._stop_huge_pages(0)
+            self._has_released = True
         self._map.madvise(mmap.MADV_DONTNEED, start, nbytes)
 
     def _stop_huge_pages(self, start: int) -> None:
