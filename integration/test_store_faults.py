@@ -15,7 +15,7 @@ import torch
 import shardload
 from integration.support.workers import once_under_way, wait_until
 from shardload import Config
-from tests.support.bucket import patient
+from tests.support.bucket import PATIENT, patient
 from tests.support.cases import flip, save
 from tests.support.compare import assert_same
 
@@ -81,7 +81,7 @@ def test_a_bit_flipped_in_the_directory_is_not_blamed_on_the_file(seed, bucket):
 
 def test_a_cut_body_resumes_where_it_stopped(bucket, saved):
     bucket.faults = {"cut": 0.5}
-    load(bucket, chunk_bytes="2MiB", retries=20, stall_s=30)
+    load(bucket, chunk_bytes="2MiB", retries=20, **PATIENT)
     assert bucket.take_counts()["bytes"] < 1.05 * saved.stat().st_size
 
 
@@ -91,7 +91,7 @@ def test_a_cut_body_resumes_where_it_stopped(bucket, saved):
 def test_there_is_one_budget_of_retries(scheme, transport, bucket):
     bucket.faults = {"error": 1}
     with pytest.raises(shardload.IncompleteLoadError, match=r"x\.pt: gave up after 4 tries"):
-        load(bucket, scheme, retries=3, stall_s=30, transport=transport)
+        load(bucket, scheme, retries=3, transport=transport, **PATIENT)
     assert bucket.take_counts()["faults"] == 4
 
 
@@ -106,7 +106,7 @@ def test_a_damaged_record_is_read_again_before_it_is_called_corrupt(bucket):
 def test_denied_and_missing_fail_at_once(scheme, bucket):
     bucket.faults = {"deny": 1}
     with pytest.raises(PermissionError, match=r"x\.pt: access denied"):
-        load(bucket, scheme, stall_s=30)
+        load(bucket, scheme, **PATIENT)
     assert bucket.take_counts()["requests"] == 1
     with pytest.raises(FileNotFoundError, match=r"absent\.pt does not exist"):
         shardload.load(**bucket.at("absent.pt", scheme), config=patient())

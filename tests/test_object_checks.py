@@ -199,7 +199,7 @@ def test_skipped_bytes_that_take_many_requests_are_repaired_request_by_request(s
     name = put(bucket)
     bucket.faults = {"flip": 0.15}
     bucket.random.seed(seed)
-    config = Config(chunk_bytes="4KiB", concurrency=4, retries=20)
+    config = patient(chunk_bytes="4KiB", concurrency=4, retries=20)
     loaded, report = load(bucket.at(name), config, include="t0", checksum="required")
     assert_same(loaded, {"t0": weights()["t0"]})
     assert report.checksum == "verified"
@@ -212,7 +212,7 @@ def test_damage_at_rest_in_skipped_bytes_takes_one_more_reading(bucket):
     with pytest.raises(shardload.CorruptCheckpointError):
         load(
             bucket.at(name),
-            Config(chunk_bytes="32KiB", retries=1),
+            patient(chunk_bytes="32KiB", retries=1),
             checksum="required",
             include="t0",
         )

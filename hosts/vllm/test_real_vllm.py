@@ -18,6 +18,7 @@ import shardload
 from hosts.vllm import engine
 from integration.support.ranks import Ranks
 from tests.support import samples
+from tests.support.bucket import PATIENT
 from tests.support.compare import assert_same
 
 
@@ -166,7 +167,7 @@ def test_with_tensor_parallelism_each_byte_is_read_once(llama, config, in_the_bu
         return got["lm_head.weight"]
 
     with Ranks(2) as ranks:
-        first, second = ranks.run(load, *llama, in_the_bucket | {"config": {"stall_s": 30}})
+        first, second = ranks.run(load, *llama, in_the_bucket | {"config": PATIENT})
     assert first.shape == (2048, 256) and not first.equal(second)
     sizes = [path.stat().st_size for path in llama[0].glob("*.safetensors")]
     extra = bucket.take_counts()["bytes"] - sum(sizes)

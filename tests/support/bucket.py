@@ -14,6 +14,8 @@ from awscrt import checksums
 from shardload import Config
 from shardload._demo.store import BucketStore, Handler, etag
 
+# The store shares the test's interpreter, so it stalls for as long as a garbage collection takes.
+PATIENT = {"stall_s": 30}
 DIGESTS = {
     "CRC32": lambda data: zlib.crc32(data).to_bytes(4, "big"),
     "CRC32C": lambda data: checksums.crc32c(data).to_bytes(4, "big"),
@@ -30,11 +32,8 @@ class Kept(NamedTuple):
 
 
 def patient(**settings):
-    """For a test that counts bytes, requests or retries.
-
-    The store shares the test's interpreter, so it stalls for as long as a garbage collection takes.
-    """
-    return Config(stall_s=30, **settings)
+    """For a test that counts bytes, requests or retries."""
+    return Config(**PATIENT, **settings)
 
 
 def encoded(digest):
