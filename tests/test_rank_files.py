@@ -132,3 +132,36 @@ def test_one_file_says_what_it_is_a_part_of(tmp_path):
     path = write_dtensors(tmp_path, weights()) / NAME(1)
     assert "rank 1's file of a checkpoint with a file for each" in repr(shardload.inspect(path))
     assert "one rank's part" in repr(shardload.inspect(path.rename(tmp_path / "model.pt")))
+
+
+def edited_rank_files(folder, edit):
+    """`edit` changes the spec of each saved DTensor."""
+    for path in write_dtensors(folder, weights()).iterdir():
+        saved = torch.load(path)
+        for tensor in saved.values():
+            edit(tensor._spec)
+        torch.save(saved, path)
+    return folder
+
+
+def test_a_mesh_whose_shape_is_a_torch_size(tmp_path):
+    """As torch 2.11 pickles one that `DeviceMesh(...)` made."""
+
+    def edit(spec):
+        spec.mesh._layout = argparse.Namespace(shape=torch.Size([3]), stride=(1,))
+
+    assert_same(shardload.load(edited_rank_files(tmp_path, edit)), weights())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda spec: vars(spec.mesh).update(_layout=argparse.Namespace(extents=[3])),
+        lambda spec: vars(spec).update(placements=("rows",)),
+        lambda spec: vars(spec).update(mesh=3),
+    ],
+    ids=["layout", "placements", "mesh"],
+)
+def test_a_description_from_another_torch_is_unsupported_and_not_damaged(edit, tmp_path):
+    with pytest.raises(shardload.UnsupportedFormatError, match="is sharded in a way that"):
+        shardload.load(edited_rank_files(tmp_path, edit))

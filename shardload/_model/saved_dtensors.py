@@ -5,7 +5,6 @@ from typing import Any
 
 from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
-from shardload._formats.pickles.tensors import parsing
 from shardload._formats.ranks.sharded_tensors import is_sharded, local_pieces
 from shardload._model.layout import Layouts, is_dtensor
 from shardload._types.geometry import Box
@@ -19,8 +18,7 @@ def usable(uri: str, info: TensorInfo, live: Any, layouts: Layouts) -> TensorInf
     """
     if not is_sharded(info.node):
         return info
-    with parsing(uri, "its description of a sharded tensor"):
-        pieces = local_pieces(uri, info.name, info.node).pieces
+    pieces = local_pieces(uri, info.name, info.node).pieces
     boxes = [piece.box for piece in pieces]
     if boxes == [Box.whole(info.shape)]:
         return replace(info, node=pieces[0].view, kind="dense", parts=(pieces[0].view,))

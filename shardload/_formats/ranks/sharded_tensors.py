@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from shardload._base.errors import UnsupportedFormatError
-from shardload._base.text import quoted
+from shardload._base.text import printable, quoted
 from shardload._formats.naming import plain_shape, plain_view
 from shardload._formats.pickles.tensors import is_shape, named_dtype
 from shardload._types import mesh_cuts, tree
@@ -28,16 +28,25 @@ def is_sharded(node: Any) -> bool:
 
 
 def local_pieces(file: str, name: str, node: Call) -> Tiled:
-    """Its pieces need not tile it. A malformed node raises what `parsing` reports."""
+    """Its pieces need not tile it."""
+    try:
+        return _local_pieces(node)
+    except NotImplementedError as error:
+        cause = f"{error}, so its part is not a plain slice of its values"
+    # The pickle is sound. What it holds is private to torch, and changes between versions.
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        detail = printable(str(error)[:200])
+        cause = f"is sharded in a way that this version of shardload cannot read ({detail})"
+    raise UnsupportedFormatError(
+        f"{file}: {quoted(name)} {cause}. Save full_tensor() of it, or use a Distributed "
+        "Checkpoint."
+    )
+
+
+def _local_pieces(node: Call) -> Tiled:
     wrapper, kind, state = node.args
     dtype, shape = named_dtype(wrapper.args[1]), plain_shape(wrapper.args[2])
-    try:
-        pieces = _of_dtensor(shape, _merged(state)) if kind.name == "DTensor" else _of_shards(state)
-    except NotImplementedError as cause:
-        raise UnsupportedFormatError(
-            f"{file}: {quoted(name)} {cause}, so its part is not a plain slice of its values. "
-            "Save full_tensor() of it, or use a Distributed Checkpoint."
-        ) from None
+    pieces = _of_dtensor(shape, _merged(state)) if kind.name == "DTensor" else _of_shards(state)
     for box, view in pieces:
         if (view.dtype, len(box.origin), len(box.shape)) != (dtype, len(shape), len(shape)):
             raise ValueError("a shard does not fit its tensor")
@@ -103,8 +112,13 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     layout = _fields(mesh["_layout"])
     axes = [_fields(axis)["shape"] for axis in layout["axes"]] if "axes" in layout else None
     # An axis that was flattened out of several has a tuple of sizes.
-    sizes = (size if type(size) is tuple else (size,) for size in axes or layout["shape"])
+    sizes = (size if type(size) is not int else (size,) for size in axes or _items(layout["shape"]))
     return plain_shape(tuple(math.prod(plain_shape(size)) for size in sizes))
+
+
+def _items(node: Any) -> Any:
+    """Of a tuple or a `torch.Size`. Torch has either, depending on how the mesh was made."""
+    return plain_shape(node) if type(node) is Call else node
 
 
 def _cuts(spec: dict[str, Any], mesh: Shape, coordinate: Shape, shape: Shape) -> list[list[Cut]]:
