@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardload._planning.quantization import never_cast
 from shardload._planning.selection import Selected, can_cast
 from shardload._types import tree
 from shardload._types.geometry import Box, Region, Shape, contiguous_stride, merge_spans
@@ -32,6 +33,7 @@ class Blocks:
 
     def __init__(self, selected: Selected, tensors: Iterable[TensorInfo], largest: float) -> None:
         self._records, self._dtype = selected.manifest.records, selected.dtype
+        self._never_cast = never_cast(selected.manifest) if self._dtype else frozenset()
         large = (i for i, record in enumerate(self._records) if record.nbytes > largest)
         divisible = selected.skipped.union(large if largest < math.inf else ())
         views: dict[int, list[View]] = defaultdict(list)
@@ -74,7 +76,8 @@ class Blocks:
     def cast_parts(self, info: TensorInfo) -> set[Dense]:
         # The insides of these calls, such as scales, must keep their dtypes.
         parts = tree.dense_in(info.node, skip=(tree.QUANTIZED, tree.WRAPPER))
-        return {p for p in parts if can_cast(p.dtype) and not (type(p) is View and p.is_storage)}
+        floating = {p for p in parts if can_cast(p.dtype) and p not in self._never_cast}
+        return {p for p in floating if not (type(p) is View and p.is_storage)}
 
     def _view_slot(
         self,

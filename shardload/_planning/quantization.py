@@ -8,10 +8,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
-from shardload._types.manifest import TensorInfo
+from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.tree import Dense
 
 # Not int64 or bool, which hold positions, counters and masks.
 _PACKED = (torch.int16, torch.uint16, torch.int32, torch.uint32)
@@ -28,6 +30,9 @@ _OF_A_MODULE = re.compile(
 )
 # `weight_packed` goes with `weight_scale`, and `w2_weight` with `w2_input_scale`.
 _CODES_SUFFIX = re.compile(r"_(?:packed|blocks|codes|q?data|q|int[48]|fp[48]|q?weight)$")
+
+# A plan or a stream asks many times about one manifest.
+_known = WeakKeyDictionary[Manifest, frozenset[Dense]]()
 
 
 class _Leaf(NamedTuple):
@@ -93,6 +98,34 @@ def scales_by_codes(tensors: Mapping[str, TensorInfo]) -> dict[str, tuple[str, .
             if leaf.is_scale:
                 scaled.add(owner)
     return {name: tuple(scales) for name, scales in found.items() if name in scaled}
+
+
+def never_cast(manifest: Manifest) -> frozenset[Dense]:
+    """The codes and scales in a checkpoint. Filters and prefixes change names, but not these."""
+    if (parts := _known.get(manifest)) is None:
+        tensors = manifest.tensors
+        names = {n for codes, scales in scales_by_codes(tensors).items() for n in (codes, *scales)}
+        names.update(n for n, info in tensors.items() if _may_hide_codes(info))
+        if manifest.part_of:  # codes and their scales may be in different files
+            names.update(n for n, info in tensors.items() if _may_have_lost_its_pair(info, tensors))
+        parts = _known[manifest] = frozenset(p for name in names for p in tensors[name].parts)
+    return parts
+
+
+def _may_hide_codes(info: TensorInfo) -> bool:
+    """The tensors inside a pickled object, or set as a tensor's attributes, have no names."""
+    return (
+        len(info.parts) > 1
+        and info.kind in ("object", "subclass")
+        and any(len(part.shape) > 1 and may_be_codes(part.dtype) for part in info.parts)
+    )
+
+
+def _may_have_lost_its_pair(info: TensorInfo, tensors: Mapping[str, TensorInfo]) -> bool:
+    at = info.name.rfind(".") + 1
+    leaf, has_weight = _Leaf.of(info.name[at:]), f"{info.name[:at]}weight" in tensors
+    is_scale = leaf.is_scale and leaf.of_a_module and info.name[at:] != "scale"
+    return may_be_codes(info.dtype) or (is_scale and not has_weight)
 
 
 def may_be_codes(dtype: torch.dtype | None) -> bool:

@@ -54,7 +54,7 @@ class Deal:
             [part] = info.parts
             is_cast = selected.dtype and self._blocks.cast_parts(info)
             dtype = selected.dtype if selected.dtype and is_cast else part.dtype
-            self.cut.setdefault(_identity(part), (dtype, []))[1].append(info)
+            self.cut.setdefault((_identity(part), dtype), (dtype, []))[1].append(info)
         self.is_same_for_all = not is_dealt  # but for their rows
         self._hands = [whole] * world_size
         if is_dealt:
