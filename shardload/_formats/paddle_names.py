@@ -6,6 +6,7 @@ from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._formats import json_text, protobuf
 from shardload._formats.cached_file import CachedFile
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.pickles.tensors import parsing
 
 _DENSE_TENSOR = 7  # `feed` and `fetch` are persistable too, but have other types
 
@@ -19,10 +20,9 @@ def read(builder: ManifestBuilder, params: CachedFile, count: int) -> list[str]:
         except FileNotFoundError:
             continue
         builder.allow_bytes(model.name, "the model", model.size, "max_directory_bytes")
-        try:
-            names = sorted(set(parse(model.name, model.read(0, model.size))))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise damaged(model.name, "it is not a Paddle program") from None
+        data = model.read(0, model.size)
+        with parsing(model.name, "its Paddle program"):
+            names = sorted(set(parse(model.name, data)))
         if len(names) != count:
             raise damaged(params.name, f"it has {count} tensors, but {model.name} has {len(names)}")
         return names

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
-from shardload._base.errors import damaged
+from shardload._base.errors import CorruptCheckpointError, damaged
 from shardload._base.text import quoted
 from shardload._formats import torch_pickle
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
@@ -66,7 +66,7 @@ def _read_pickles(
         machine = torch_pickle.new_machine(builder)
         plain = Machine("latin-1")
         try:
-            with parsing(cached.name, "its header"):
+            with parsing(cached.name, "its header", unless_checked=CorruptCheckpointError):
                 _, at = plain.run(data)
                 version, at = plain.run(data, at)
                 if type(version) is not int or version != PROTOCOL_VERSION:

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from shardload._base.errors import UnsupportedFormatError, damaged, past_limit
+from shardload._base.errors import (
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+    damaged,
+    past_limit,
+)
 from shardload._base.text import listed, quoted
 from shardload._formats import byte_order, torch_pickle
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
@@ -14,6 +19,12 @@ from shardload._types.manifest import Record
 
 _PICKLE = b"data.pkl"
 _MARKERS = (b"byteorder", b".storage_alignment")
+_PROGRAM = b"constants.pkl"
+# What torch writes besides `data/N`.
+_KNOWN = {
+    *(_PICKLE, *_MARKERS, _PROGRAM),
+    *(b"version", b".format_version", b".data/version", b".data/serialization_id"),
+}
 _LONGEST_MARKER = 1024
 _MOST_ALIGNMENT = 32768  # padding must fit a 16-bit length
 _OPCODES_PER_BYTE = 8  # deflated, real pickles have under 3
@@ -34,6 +45,12 @@ def saved_name(record: Record) -> str:
     return record.mark[4:].partition(b"/data/")[0].decode(errors="replace")
 
 
+def is_checked(builder: ManifestBuilder, first_record: int) -> bool:
+    """Whether the pickle passed its CRC, for the file whose records begin there."""
+    records = builder.records[first_record : first_record + 1]
+    return builder.reading.checksum and any(record.crc is not None for record in records)
+
+
 def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
     return read_embedded(builder, cached, 0, cached.size, PROBE_BYTES)
 
@@ -43,13 +60,16 @@ def read_embedded(
 ) -> Any:
     archive = Archive(builder, cached, start, stop, tail_bytes)
     name, entries, folder = cached.name, archive.entries, _folder(archive)
-    if folder + b"constants.pkl" in entries:
+    if folder + _PROGRAM in entries:
         raise UnsupportedFormatError(
             f"{name} is a TorchScript program, not a checkpoint. Open it with torch.jit.load, "
             "and save its state_dict() if you need the weights."
         )
     pickled, *leading = _description(builder, archive, folder)
-    markers = _read_markers(builder, archive, folder, pickled, leading)
+    archive.prefetch([pickled, *leading])
+    # A record that may be absent would be missed if its name were damaged.
+    archive.confirm_names([*leading, *_strangers(archive, folder)])
+    markers = _read_markers(builder, archive, folder)
 
     machine = torch_pickle.new_machine(builder)
     root = _unpickle(builder, archive, pickled, machine)
@@ -78,8 +98,11 @@ def _unpickle(
     # An opcode costs far more time and memory than a byte, so they too are held to the file's size.
     limit, earned = builder.config.max_pickle_bytes, pickled.stored_bytes * _OPCODES_PER_BYTE
     allowed = earned + limit // _BYTES_PER_OPCODE - builder.inflated_opcodes
+    has_passed = builder.reading.checksum and pickled.crc != 0
     try:
-        with parsing(archive.name, "data.pkl"):
+        with parsing(
+            archive.name, "data.pkl", is_checked=has_passed, unless_checked=CorruptCheckpointError
+        ):
             root, _ = machine.run(data, 0, allowed)
     except Truncated:
         raise damaged(archive.name, "data.pkl ends early") from None
@@ -98,6 +121,8 @@ def _folder(archive: Archive) -> bytes:
         pickles = [n for n in pickles if n.count(b"/") == 1] or pickles
     if len(pickles) == 1:
         return pickles[0].removesuffix(_PICKLE)
+    if any(name.endswith(b"/version") for name in archive.entries):
+        archive.confirm_names(list(archive.entries.values()))  # one may be the pickle's, damaged
     if _PICKLE in archive.entries:
         raise UnsupportedFormatError(
             f"{archive.name} has its records at the top of the zip, not inside a folder. "
@@ -124,18 +149,22 @@ def _description(builder: ManifestBuilder, archive: Archive, folder: bytes) -> l
     return [pickled, *leading]
 
 
-def _read_markers(
-    builder: ManifestBuilder, archive: Archive, folder: bytes, pickled: Entry, leading: list[Entry]
-) -> dict[bytes, bytes]:
+def _strangers(archive: Archive, folder: bytes) -> list[Entry]:
+    """The entries whose names torch would not write. It mostly wrote all, so there are none."""
+    known, data = {folder + name for name in _KNOWN}, folder + b"data/"
+    return [
+        entry
+        for name, entry in archive.entries.items()
+        if not (name.startswith(data) and name[len(data) :].isdigit()) and name not in known
+    ]
+
+
+def _read_markers(builder: ManifestBuilder, archive: Archive, folder: bytes) -> dict[bytes, bytes]:
     found = {name: archive.entries.get(folder + name) for name in _MARKERS}
     markers = {name: entry for name, entry in found.items() if entry}
     for name, entry in markers.items():
         if max(entry.nbytes, entry.stored_bytes) > _LONGEST_MARKER:
             raise damaged(archive.name, f"its {shown(name)} record has {entry.nbytes} bytes")
-    archive.prefetch([pickled, *leading])
-    # The directory has no checksum, and a bad name in it could hide `byteorder`.
-    for entry in leading:
-        archive.read_offset(entry)
     check = builder.reading.checksum
     return {name: archive.contents(entry, check=check) for name, entry in markers.items()}
 

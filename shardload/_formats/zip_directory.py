@@ -129,13 +129,22 @@ class Archive:
         """Derived where torch wrote the entry; read from local headers where another tool did."""
         derived = [_derive_offset(entry, alignment) for entry in entries]
         unknown = [entry for entry, at in zip(entries, derived, strict=True) if at is None]
-        heads = ((e.header, e.header + _LOCAL.size + len(e.name)) for e in unknown)
-        spans = [(self.start + start, self.start + stop) for start, stop in heads]
-        self.cached.prefetch(spans, gap=self._builder.config.gap_bytes)
+        self._prefetch_headers(unknown)
         return [
             self.read_offset(entry) if at is None else at
             for entry, at in zip(entries, derived, strict=True)
         ]
+
+    def confirm_names(self, entries: list[Entry]) -> None:
+        """The directory has no checksum, but each local header has the name again."""
+        self._prefetch_headers(entries)
+        for entry in entries:
+            self.read_offset(entry)
+
+    def _prefetch_headers(self, entries: list[Entry]) -> None:
+        heads = ((e.header, e.header + _LOCAL.size + len(e.name)) for e in entries)
+        spans = [(self.start + start, self.start + stop) for start, stop in heads]
+        self.cached.prefetch(spans, gap=self._builder.config.gap_bytes)
 
     def read_offset(self, entry: Entry) -> int:
         header = self._read(entry.header, entry.header + _LOCAL.size + len(entry.name))

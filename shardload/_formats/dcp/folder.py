@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from shardload._base.errors import damaged
+from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._base.text import listed, quoted
 from shardload._formats import shard_files
 from shardload._formats.cached_file import CachedFile, in_parallel
@@ -16,12 +16,13 @@ from shardload._formats.dcp.items import Stored
 from shardload._formats.dcp.metadata import Entry
 from shardload._formats.listing import Listing
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.pickles.machine import Contradiction
 from shardload._formats.pickles.tensors import parsing
 from shardload._formats.ranks import membership, merge
 from shardload._formats.ranks.membership import Saved
 from shardload._formats.tiling import tiles
 from shardload._types.geometry import Box
-from shardload._types.tree import Call, Piece, Tiled, View, dense_in
+from shardload._types.tree import SUBCLASS, WRAPPER, Call, Piece, Tiled, View, dense_in
 
 DATA_FILE = re.compile(r"__([0-9]{1,7})_\d+\.distcp")
 # With use_collectives=False there is no `.metadata`, and each rank describes its own pieces.
@@ -107,6 +108,11 @@ def _value(name: str, entry: Entry, parts: list[Any]) -> Any:
             and len(item.box.origin) == len(view.shape) == len(whole.shape)
             and (0 in view.shape or is_whole or math.prod(view.shape) <= view.region.reach)
         ):
+            if type(part) is Call and (part.func == SUBCLASS or part.path == WRAPPER):
+                raise UnsupportedFormatError(
+                    f"{name}: {quoted(entry.name)} is a tensor subclass that does not store its "
+                    "values as one plain tensor. Load it with torch.distributed.checkpoint."
+                )
             raise damaged(name, f"a stored piece of {quoted(entry.name)} is not what it describes")
         if 0 not in view.shape:
             pieces.append(Piece(item.box, view))
@@ -128,7 +134,7 @@ def _nest(paths: list[tuple[Any, ...]], values: list[Any]) -> dict[Any, Any]:
             if id(node := node[key]) not in made:
                 raise ValueError("one key is both a value and a container")
         if path[-1] in node:
-            raise ValueError("it has a key twice")
+            raise Contradiction("it has a key twice")
         node[path[-1]] = value
     for parent, key in reversed(slots):
         node = parent[key]

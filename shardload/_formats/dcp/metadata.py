@@ -6,12 +6,17 @@ entry's place in the nested state dict in `planner_data`.
 
 from typing import Any, NamedTuple
 
-from shardload._base.errors import UnsafeCheckpointError, UnsupportedFormatError, damaged
+from shardload._base.errors import (
+    CorruptCheckpointError,
+    UnsafeCheckpointError,
+    UnsupportedFormatError,
+    damaged,
+)
 from shardload._base.text import quoted
 from shardload._formats.cached_file import CachedFile
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.naming import plain_shape
-from shardload._formats.pickles.machine import Machine, Truncated
+from shardload._formats.pickles.machine import Contradiction, Machine, Truncated
 from shardload._formats.pickles.tensors import is_shape, named_dtype, parsing
 from shardload._types.geometry import Box, Shape
 from shardload._types.manifest import Path
@@ -54,7 +59,7 @@ class _MetadataMachine(Machine):
         before = len(target) if type(target) is dict else None
         super().set_items(target, flat)
         if before is not None and len(target) != before + len(flat) // 2:
-            raise ValueError("it has a key twice")
+            raise Contradiction("it has a key twice")
 
 
 def matches(head: bytes) -> bool:
@@ -75,11 +80,13 @@ def parse_with_fields(
 ) -> tuple[list[Entry], dict[str, Any]]:
     """Its entries, and all its fields as inert trees."""
     name, machine = metadata.name, _MetadataMachine("utf-8")
-    with parsing(name, "it"):
+    data = fetch(builder, metadata)
+    with parsing(name, "it", unless_checked=CorruptCheckpointError):
         try:
-            root, _ = machine.run(fetch(builder, metadata))
+            root, _ = machine.run(data)
         except Truncated:
             raise damaged(name, "it is truncated") from None
+    with parsing(name, "it"):
         for found in sorted(machine.globals, key=lambda g: g.path):
             if not (
                 found.path in _ALLOWED
@@ -166,7 +173,7 @@ class _Places:
             )
         start, length = place["offset"], place["length"]
         if not is_shape((start,)) or not is_shape((length,)):
-            raise ValueError("an item has a bad offset")
+            raise Contradiction("an item has a bad offset")
         if type(place["relative_path"]) is not str:
             raise ValueError("an item has a bad file name")
         return Item(place["relative_path"], start, start + length, box)

@@ -45,6 +45,10 @@ class Truncated(Exception):
     """The pickle goes on past the bytes at hand."""
 
 
+class Contradiction(ValueError):
+    """What a file says cannot all be true, so no reader could load it."""
+
+
 class OutOfOpcodes(Exception):
     """The pickle has more opcodes than it was allowed."""
 
@@ -120,7 +124,7 @@ class Machine:
                 if index in memo:
                     stack.append(memo[index])
                 elif at <= end:
-                    raise _ShortcutMissed if skipped else ValueError("it refers to nothing")
+                    raise _ShortcutMissed if skipped else Contradiction("it refers to nothing")
             elif code == 0x58:  # BINUNICODE
                 start = at + 5
                 at = start + number(data[at + 1 : start], "little")
@@ -282,7 +286,7 @@ class Machine:
 
     def _pop(self, count: int) -> list[Any]:
         if len(self._stack) - (self._marks[-1] if self._marks else 0) < count:
-            raise ValueError("its stack runs empty")
+            raise Contradiction("its stack runs empty")
         items = self._stack[-count:]
         del self._stack[-count:]
         return items

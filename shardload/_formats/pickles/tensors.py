@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from shardload._base import torch_internals
-from shardload._base.errors import UnsupportedFormatError, damaged
+from shardload._base.errors import ShardloadError, UnsupportedFormatError, damaged
 from shardload._base.text import printable, quoted
-from shardload._formats.pickles.machine import Machine
+from shardload._formats.pickles.machine import Contradiction, Machine
 from shardload._types.tree import QUANTIZED, SUBCLASS, Global, View
 
 _MOST_DIMS = 64
@@ -41,18 +41,45 @@ class _Layout:
 
 
 @contextmanager
-def parsing(name: str, what: str) -> Iterator[None]:
-    """Report a pickle that breaks the machine's rules as damage to the file."""
+def parsing(
+    name: str,
+    what: str,
+    *,
+    is_checked: bool = False,
+    unless_checked: type[ShardloadError] = UnsupportedFormatError,
+) -> Iterator[None]:
+    """Name the file in any failure to interpret it. Only a `Contradiction` proves damage.
+
+    `is_checked` says that the bytes passed a checksum. Otherwise the error gives both causes, and
+    `unless_checked` is the likelier: bytes that are not even a pickle are mostly damaged.
+    """
     try:
         yield
+    except Contradiction as error:
+        raise damaged(name, f"{what} contradicts itself ({_cause(error)})") from None
     except UnicodeDecodeError as error:
         raise UnsupportedFormatError(
-            f"{name}: {what} has text that is not {error.encoding}. It is damaged or, if "
-            "Python 2 wrote it, needs encoding='latin1'."
+            f"{name}: {what} has text that is not {error.encoding}. "
+            f"{'It' if is_checked else 'It is damaged or it'} needs another encoding: "
+            "if Python 2 wrote it, pass encoding='latin1'."
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        cause = printable(str(error)[:300])
-        raise damaged(name, f"{what} is not a valid pickle ({cause})") from None
+        failure = f"{name}: {what} cannot be interpreted ({_cause(error)})."
+        advice = "open it with the library that wrote it, and save a plain state dict."
+        if is_checked:
+            raise UnsupportedFormatError(
+                f"{failure} It matches its checksum, so it is in a form that shardload does not "
+                f"know: {advice}"
+            ) from None
+        raise unless_checked(
+            f"{failure} Either it is damaged, or it is in a form that shardload does not know. "
+            f"Copy it again from its origin; if that does not help, {advice}"
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    text = printable(str(error)[:300])
+    return f"it lacks {text}" if type(error) is KeyError else text
 
 
 def named_dtype(node: Any) -> torch.dtype:
@@ -104,12 +131,12 @@ class TensorMachine(Machine):
             record = self._first_record + len(self.storages)
             storage = self.storages[name] = Storage(record, nbytes, dtype, location)
         elif storage.nbytes != nbytes:
-            raise ValueError(f"it gives storage {quoted(name)} two sizes")
+            raise Contradiction(f"it gives storage {quoted(name)} two sizes")
         offset = 0
         if part and part[0] is not None:  # before torch 1.0, a storage could be a slice
             _, offset, size = part[0]
             if not is_shape((offset, size)) or offset + size > numel:
-                raise ValueError(f"a slice reaches outside storage {quoted(name)}")
+                raise Contradiction(f"a slice reaches outside storage {quoted(name)}")
             numel = size
         return View(storage.record, dtype, offset, (numel,), (1,), False, None, True)
 
@@ -147,7 +174,7 @@ class TensorMachine(Machine):
             room = storage.shape[0] * _PACKED.get(storage.dtype, 1)
             # torch allocates the whole shape first, so it must be backed by the storage too.
             if max(self._reach(storage, offset, shape, stride), math.prod(shape)) > room:
-                raise ValueError("a quantized tensor reaches outside its storage")
+                raise Contradiction("a quantized tensor reaches outside its storage")
         return super().reduce(func, args)
 
     def _view(self, args: tuple[Any, ...], dtype_at: int | None, bits_at: int | None) -> View:
@@ -155,7 +182,7 @@ class TensorMachine(Machine):
         reach = self._reach(storage, offset, shape, stride)
         dtype = storage.dtype if dtype_at is None else named_dtype(args[dtype_at])
         if reach * dtype.itemsize > storage.shape[0] * storage.dtype.itemsize:
-            raise ValueError(f"a tensor of shape {shape} reaches outside its storage")
+            raise Contradiction(f"a tensor of shape {shape} reaches outside its storage")
         if storage.offset and dtype != storage.dtype:
             raise ValueError("a tensor's dtype differs from that of its storage slice")
         bits = args[bits_at] if bits_at is not None and len(args) > bits_at else None
@@ -174,11 +201,11 @@ class TensorMachine(Machine):
         if type(storage) is not View or not storage.is_storage:
             raise ValueError("a tensor has no storage")
         if type(offset) is not int or not 0 <= offset <= _LARGEST >> 5:
-            raise ValueError("a tensor has a bad offset")
+            raise Contradiction("a tensor has a bad offset")
         # The shortcut hands over the same tuples for equal layouts, so most are checked once.
         if (layout := self._layouts.get((id(shape), id(stride)))) is None:
             if not (is_shape(shape) and _is_stride(stride, len(shape))):
-                raise ValueError("a tensor has a bad shape or stride")
+                raise Contradiction("a tensor has a bad shape or stride")
             last = sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
             layout = _Layout(0 if 0 in shape else last + 1, (shape, stride))
             self._layouts[id(shape), id(stride)] = layout

@@ -18,6 +18,7 @@ class Saved(NamedTuple):
     file: str  # without its folder
     name: str  # with it, as it may be shown
     root: Any
+    is_checked: bool = False  # its description passed a checksum
 
 
 def missing(folder: str, names: Sequence[str], more: int = 0) -> CorruptCheckpointError:
@@ -83,5 +84,5 @@ def read_each(builder: ManifestBuilder, folder: Listing, names: Sequence[str]) -
             if (saved_as := stems.get(torch_zip.saved_name(record), name)) != name:
                 raise foreign(cached.name, f"it was saved as {quoted(saved_as)}")
         builder.set_aside(name, root)
-        ranks.append(Saved(name, cached.name, root))
+        ranks.append(Saved(name, cached.name, root, torch_zip.is_checked(builder, first)))
     return ranks

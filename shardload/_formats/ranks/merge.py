@@ -36,7 +36,8 @@ def merge(
     `next_file` is the name that one more rank's file would have, where their number is not known.
     """
     merger = _Merger(builder, folder, ranks, next_file)
-    with parsing(folder, "a rank's description of a tensor"):
+    is_checked = all(rank.is_checked for rank in ranks)
+    with parsing(folder, "a rank's description of a tensor", is_checked=is_checked):
         root = evaluate(merger.merge([(rank, rank.root) for rank in ranks], ()))
     if merger.differing:
         builder.unchecked.append(
@@ -145,8 +146,7 @@ class _Merger:
 
     def _part(self, rank: Saved, node: Any, name: str) -> Tiled | None:
         if sharded_tensors.is_sharded(node):
-            with parsing(rank.name, f"its description of {quoted(name)}"):
-                return sharded_tensors.local_pieces(rank.name, name, node)
+            return sharded_tensors.local_pieces(rank.name, name, node)
         return node if type(node) is Tiled else None
 
     def _not_tiled(
