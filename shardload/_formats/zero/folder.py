@@ -12,9 +12,12 @@ from shardload._formats.ranks import membership
 from shardload._formats.ranks.membership import Saved
 from shardload._formats.zero import states, weights
 from shardload._formats.zero.states import ModelStates, OptimizerStates
+from shardload._types.tree import mapping_of
 
 RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_([0-9]{1,7})_mp_rank_\d+_(optim|model)_states\.pt")
 MODEL_FILE = re.compile(r"mp_rank_\d+_model_states\.pt")
+LAYER_FILE = re.compile(r"(layer|expert|expp_rank)_\d+[-_].*_states\.pt")
+_DEFAULT_TAG = re.compile(r"global_step([0-9]{1,18})")
 _REFUSED_NAMES = (
     (re.compile(r"(layer_\d+_)?expert_\d+_mp_rank_.*|expp_rank_\d+_.*"), "expert parallelism"),
     (re.compile(r"layer_\d+-model.*_states\.pt"), "pipeline parallelism"),
@@ -36,11 +39,20 @@ def read(builder: ManifestBuilder, folder: Listing) -> dict[str, Any]:
         names = membership.require_ranks(builder, folder, 1, lambda _: "mp_rank_00_model_states.pt")
     models = [states.of_model(saved) for saved in membership.read_each(builder, folder, names)]
     _require_one_model(models)
-    with parsing(models[0].saved.name, "its description of the model"):
+    _require_one_step(builder, folder, models[0], optimizers[0])
+    is_checked = all(each.saved.is_checked for each in models)
+    with parsing(models[0].saved.name, "its description of the model", is_checked=is_checked):
         root = weights.assemble(builder, models, optimizers)
     torch_pickle.admit_tree(builder, models[0].saved.name, root)
     builder.format = f"deepspeed-zero{optimizers[0].stage}"
     return root
+
+
+def is_whole_model(root: Any) -> bool:
+    """Whether a model file is all there is, as it is without ZeRO or any model parallelism."""
+    top = mapping_of(root) or {}
+    is_split = top.get("mp_world_size") != 1 or any(map(top.get, states.EXPERT_KEYS))
+    return top.get("module") is not None and top.get("param_shapes") is None and not is_split
 
 
 def _read_optimizer_files(builder: ManifestBuilder, folder: Listing) -> list[OptimizerStates]:
@@ -75,6 +87,32 @@ def _read_optimizer_files(builder: ManifestBuilder, folder: Listing) -> list[Opt
     ):
         membership.require_same(files, values, what)
     return optimizers
+
+
+def _require_one_step(
+    builder: ManifestBuilder, folder: Listing, model: ModelStates, optimizer: OptimizerStates
+) -> None:
+    """A resumed optimizer may count from 0 and a folder may have any name, so neither is proof."""
+    if model.step is None:
+        return
+
+    def has_counted(step: int) -> bool | None:
+        return states.has_counted(optimizer, step - model.skipped_steps, builder.records)
+
+    tag = _DEFAULT_TAG.fullmatch(builder.source.store.split(folder.path)[1])
+    named = int(tag[1]) if tag else model.step
+    agrees = has_counted(model.step)
+    if agrees or (agrees is None and named == model.step):
+        return
+    cause = f"its global_steps is {model.step}"
+    if has_counted(named):
+        others = f"the folder's name and {quoted(optimizer.saved.file)} say {named}"
+        raise membership.foreign(model.saved.name, f"{cause}, but {others}")
+    other = "the folder's name" if agrees is None else quoted(optimizer.saved.file)
+    builder.unchecked.append(
+        f"{model.saved.name} may be from another save: {cause}, but {other} has another step. "
+        "Buffers and frozen parameters come from that file."
+    )
 
 
 def _require_one_model(models: list[ModelStates]) -> None:

@@ -1,7 +1,11 @@
 """What a ZeRO folder's two kinds of file say, taken out of their inert trees."""
 
+import struct
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
+
+import torch
+from zlib_ng import zlib_ng
 
 from shardload._base.errors import UnsupportedFormatError
 from shardload._formats.naming import plain_shape, plain_view
@@ -12,7 +16,8 @@ from shardload._types.geometry import Shape
 from shardload._types.manifest import Record
 from shardload._types.tree import Call, View, mapping_of
 
-_EXPERT_KEYS = ("num_experts", "ds_autoep_layers", "autoep_layers")
+EXPERT_KEYS = ("num_experts", "ds_autoep_layers", "autoep_layers")
+_COUNTER_CODES = {torch.float32: "<f", torch.float64: "<d", torch.int32: "<i", torch.int64: "<q"}
 _DEGREES = {"tp_degree": "tensor parallelism", "pp_degree": "pipeline parallelism"}
 
 
@@ -26,6 +31,7 @@ class OptimizerStates(NamedTuple):
     # By group and parameter: its start and length in the partition. Empty if it is not known.
     fragments: list[dict[str, tuple[int, int]]]
     step: Hashable
+    counters: list[Any]  # the nodes that `step` was taken from
 
 
 class ModelStates(NamedTuple):
@@ -36,7 +42,8 @@ class ModelStates(NamedTuple):
     frozen_shapes: dict[str, Shape]
     frozen: dict[str, Any]
     aliases: dict[str, str]
-    step: Hashable
+    step: int | None
+    skipped_steps: int  # after an overflow, so the optimizer did not count them
 
 
 def refusal(name: str, layout: str, evidence: str) -> UnsupportedFormatError:
@@ -47,7 +54,7 @@ def refusal(name: str, layout: str, evidence: str) -> UnsupportedFormatError:
 
 
 def of_optimizer(saved: Saved, records: Sequence[Record]) -> OptimizerStates:
-    with parsing(saved.name, "its optimizer state"):
+    with parsing(saved.name, "its optimizer state", is_checked=saved.is_checked):
         state = _section(saved.root, "optimizer_state_dict")
         config = _section(saved.root, "ds_config", "zero_optimization")
         flats = state.get("fp32_flat_groups", state.get("single_partition_of_fp32_groups"))
@@ -79,18 +86,19 @@ def of_optimizer(saved: Saved, records: Sequence[Record]) -> OptimizerStates:
             # With round robin, some versions list the fragments of the order before it.
             [] if config.get("round_robin_gradients") else _fragments(state),
             fingerprint.of(_step(state), records),
+            _step(state),
         )
 
 
 def of_model(saved: Saved) -> ModelStates:
-    with parsing(saved.name, "its model state"):
+    with parsing(saved.name, "its model state", is_checked=saved.is_checked):
         top = _section(saved.root)
         for key, layout in _DEGREES.items():
             if (degree := _section(top, "checkpoint_parallel_dimensions").get(key, 1)) != 1:
                 raise refusal(saved.name, layout, f"its {key} is {int(degree)}")
         if (size := top.get("mp_world_size", 1)) != 1:
             raise refusal(saved.name, "tensor parallelism", f"its mp_world_size is {int(size)}")
-        for key in filter(top.get, _EXPERT_KEYS):
+        for key in filter(top.get, EXPERT_KEYS):
             raise refusal(saved.name, "expert parallelism", f"it has {key}")
         if "module" in top and top["module"] is None:
             raise refusal(saved.name, "pipeline parallelism", "its layers are in other files")
@@ -110,7 +118,23 @@ def of_model(saved: Saved) -> ModelStates:
             _section(top, "frozen_param_fragments"),
             {_text(alias): _text(source) for alias, source in pairs},
             top["global_steps"] if type(top.get("global_steps")) is int else None,
+            top["skipped_steps"] if type(top.get("skipped_steps")) is int else 0,
         )
+
+
+def has_counted(optimizer: OptimizerStates, steps: int, records: Sequence[Record]) -> bool | None:
+    """None if it keeps no count. A tensor's value is told by its CRC, without a request."""
+    answers = []
+    for node in optimizer.counters:
+        if type(node) in (int, float):
+            answers.append(node == steps)
+        elif type(node) is View and (code := _COUNTER_CODES.get(node.dtype)):
+            record = records[node.record]
+            if record.crc is not None and record.nbytes == node.dtype.itemsize:
+                answers.append(
+                    0 <= steps < 2**31 and record.crc == zlib_ng.crc32(struct.pack(code, steps))
+                )
+    return any(answers) if answers else None
 
 
 def flat_view(node: Any) -> View:

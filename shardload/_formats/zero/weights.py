@@ -14,6 +14,7 @@ from shardload._base.errors import CorruptCheckpointError
 from shardload._base.text import listed, quoted
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.naming import plain_view
+from shardload._formats.pickles.machine import Contradiction
 from shardload._formats.ranks import membership
 from shardload._formats.zero.states import ModelStates, OptimizerStates, flat_view
 from shardload._types.geometry import Box, Region, Shape, contiguous_stride
@@ -135,7 +136,7 @@ def _trained_in_stage_3(model: ModelStates, optimizers: list[OptimizerStates]) -
 def _frozen_whole(models: list[ModelStates], name: str, shape: Shape) -> Any:
     node = models[0].frozen[name]
     if type(node) is not Call and (type(node) is not View or node.shape != shape):
-        raise ValueError("a frozen parameter is not what it describes")
+        raise Contradiction("a frozen parameter is not what it describes")
     return node
 
 
@@ -161,7 +162,7 @@ def _tiled(shape: Shape, dtype: torch.dtype, runs: Iterable[_Run]) -> Tiled:
     pieces, done, stride = [], 0, contiguous_stride(shape)
     for flat, start, length in runs:
         if flat.dtype != dtype:
-            raise ValueError("the ranks' partitions have different dtypes")
+            raise Contradiction("the ranks' partitions have different dtypes")
         for box, first in _boxes(shape, done, done + length):
             view = View(flat.record, dtype, flat.offset + start + first - done, box.shape, stride)
             pieces.append(Piece(box, view))
