@@ -1,5 +1,7 @@
 """From a path to the tree of the checkpoint that it stands for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from shardload._base.errors import (
@@ -7,11 +9,20 @@ from shardload._base.errors import (
     UnsafeCheckpointError,
     UnsupportedFormatError,
 )
-from shardload._formats import folder, hf_index, listing, part_of, single_file
+from shardload._formats import (
+    folder,
+    folder_errors,
+    hf_index,
+    listing,
+    part_of,
+    single_file,
+    trainer_state,
+)
 from shardload._formats.cached_file import CachedFile
 from shardload._formats.dcp import folder as dcp
 from shardload._formats.dcp import metadata
-from shardload._formats.listing import LATEST, Listing
+from shardload._formats.folder import FileSet
+from shardload._formats.listing import LATEST, METADATA, WELL_KNOWN, Listing
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.ranks import files as rank_files
 
@@ -30,46 +41,121 @@ def of_named_file(builder: ManifestBuilder, cached: CachedFile) -> Contents:
     if dcp.DATA_FILE.fullmatch(base):  # its first item would pass for all of it
         raise UnsupportedFormatError(f"{cached.name} is {whole}.")
     try:
-        contents = of_file(builder, cached)
+        return of_file(builder, cached)
     except (UnsafeCheckpointError, CorruptCheckpointError) as error:
         is_expected = type(error) is UnsafeCheckpointError or dcp.RANK_METADATA.fullmatch(base)
         if whole is None or not is_expected:
             raise
         raise type(error)(f"{cached.name} is {whole}. On its own: {error}") from None
-    return contents._replace(part_of=part_of.describe(base, builder.globals))
 
 
 def of_file(builder: ManifestBuilder, cached: CachedFile) -> Contents:
-    head = cached.head()
+    head, base = cached.head(), builder.source.store.split(cached.file.path)[1]
+    whole = None
     if single_file.matches(head):
         root = single_file.read(builder, cached)
+        whole = part_of.describe(base, root, builder.globals)
     elif metadata.matches(head):
         root = dcp.read(builder, cached)
+        whole = part_of.describe(base)
     # Past a byte order mark, blank lines, and the zero bytes of UTF-16.
     elif head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
         root = hf_index.read(builder, cached)
-    elif builder.source.store.split(cached.file.path)[1] == LATEST:
+    elif base == LATEST:
         return of_folder(builder, folder.named_by(builder, cached), follow=False)
     else:
         root = single_file.read(builder, cached)  # says what it is instead
-    return Contents(cached.name, builder.format, root)
+    return Contents(cached.name, builder.format, root, whole)
 
 
 def of_folder(builder: ManifestBuilder, found: Listing, *, follow: bool = True) -> Contents:
-    name, read_set = folder.choose(found)
-    if read_set:
-        root = read_set(builder, found)
-        return Contents(found.name, builder.format, root)
-    path = builder.inside(found.path, name)
-    if name != LATEST:
-        return of_file(builder, builder.open(path))
-    if not follow:
-        raise UnsupportedFormatError(
-            f"{found.name} is named by a 'latest' file, but holds only another. "
-            "Pass a step's folder."
-        )
-    # Not pinned: training may move `latest` on while this step is read.
-    return of_file(builder, builder.peek(path))
+    """The folder's weights, or an error that lists the candidates."""
+    passed: dict[str, str] = {}
+    if contents := weights_in(builder, found, passed, follow=follow):
+        return contents
+    raise folder_errors.no_choice(builder, found, passed, weights_in)
+
+
+def weights_in(
+    builder: ManifestBuilder, found: Listing, passed: dict[str, str], *, follow: bool = True
+) -> Contents | None:
+    """Adds each file that was tried and passed over to `passed`, with what it holds."""
+    for name, read_set in folder.claims(builder, found):
+        if name == LATEST and not follow:
+            raise UnsupportedFormatError(
+                f"{found.name} is named by a 'latest' file, but holds only another. "
+                "Pass a step's folder."
+            )
+        try:
+            contents = _of_claim(builder, found, name, read_set)
+        except _PassedOver as holding:
+            passed[name] = str(holding)
+        except UnsupportedFormatError as error:
+            raise folder_errors.with_the_others(error, found, name) from None
+        else:
+            whole = contents.part_of or part_of.among_models(name, found.files)
+            return contents._replace(part_of=whole)
+    return None
+
+
+class _PassedOver(Exception):
+    """A file is not what its folder stands for."""
+
+
+def _of_claim(
+    builder: ManifestBuilder, found: Listing, name: str, read_set: FileSet | None
+) -> Contents:
+    def read() -> Contents:
+        if read_set:
+            root = read_set(builder, found)
+            return Contents(found.name, builder.format, root)
+        return of_file(builder, builder.open(builder.inside(found.path, name)))
+
+    if name == LATEST:  # not pinned: training may move it on while this step is read
+        return of_file(builder, builder.peek(builder.inside(found.path, name)))
+    # The whole folder is then one checkpoint, so the caller has named it, whatever it holds.
+    if name == METADATA or (read_set and name not in folder.candidates(found)):
+        return read()
+    try:
+        with _tentatively(builder):
+            contents = read()
+            _require_weights(builder, found, name, contents.root)
+            return contents
+    except UnsafeCheckpointError:
+        # Nobody should be told to trust a file that is not the weights anyway.
+        with _tentatively(builder), builder.without_allowlist():
+            _require_weights(builder, found, name, read().root)
+            raise
+
+
+def _require_weights(builder: ManifestBuilder, found: Listing, name: str, root: Any) -> None:
+    own_name = builder.source.store.split(found.path.rstrip("/"))[1]
+    if trainer_state.is_named(name) and trainer_state.is_named(own_name):
+        return  # "optimizer/optimizer.pt" is what the caller asked for
+    holding = trainer_state.holding(root)
+    if holding == "no weights":
+        raise _PassedOver("holds no weights")
+    is_state_dict, is_named = holding == "a state dict", trainer_state.is_named(name)
+    if name in WELL_KNOWN or (is_state_dict and not is_named):
+        return
+    if not is_state_dict and is_named:
+        raise _PassedOver("holds no weights")
+    if folder.has_dcp_data(found) or folder.has_checkpoints_below(builder, found):
+        raise _PassedOver("may not be the weights")
+
+
+@contextmanager
+def _tentatively(builder: ManifestBuilder) -> Iterator[None]:
+    """A file that is passed over leaves no trace in the manifest."""
+    scalars = builder.format, builder.byteorder, builder.ends_at
+    used, unchecked = set(builder.globals), list(builder.unchecked)
+    try:
+        with builder.undone_on_error():
+            yield
+    except Exception:
+        builder.format, builder.byteorder, builder.ends_at = scalars
+        builder.globals, builder.unchecked = used, unchecked
+        raise
 
 
 def of_rank_pattern(builder: ManifestBuilder, path: str) -> Contents | None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from shardload._formats.manifest_builder import ManifestBuilder
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pdiparams", ".pdtensor")
+METADATA = ".metadata"
 # In order of preference, as in transformers.
 WELL_KNOWN = (
-    ".metadata",
+    METADATA,
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",

@@ -1,10 +1,13 @@
 """Every checkpoint file in a folder as one manifest, for `verify`."""
 
+from collections.abc import Container
+from itertools import islice
+
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import listed
 from shardload._formats import contents, diagnose, folder
 from shardload._formats.contents import Contents
-from shardload._formats.listing import LATEST, SUFFIXES, Listing
+from shardload._formats.listing import LATEST, Listing
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.ranks import files as rank_files
 
@@ -15,7 +18,7 @@ def read(builder: ManifestBuilder, found: Listing) -> Contents:
     # A load would not read the others, so the classes that they name do not matter.
     with builder.without_allowlist():
         _add_others(builder, found)
-        followed = _add_latest_step(builder, found) if LATEST in found.files else ()
+        followed = _add_latest_step(builder, found) if folder.has_latest(builder, found) else ()
     _note_skipped(builder, found, followed)
     if main is None and not builder.aside:
         return contents.of_folder(builder, found)  # says why
@@ -44,27 +47,36 @@ def _add_latest_step(builder: ManifestBuilder, found: Listing) -> tuple[str, ...
 
 def _main_checkpoint(builder: ManifestBuilder, found: Listing) -> Contents | None:
     """None if a load would refuse the folder, although each file in it can be checked."""
-    candidates = folder.candidates(found)
-    is_unfinished = any(name.endswith(".distcp") for name in found.files) or any(
-        read is None and "-of-" in name for name, read in candidates.items()
-    )
-    if len(candidates) > 1 and not is_unfinished:
-        return None
-    if list(candidates) == [LATEST]:
-        step = folder.named_by(builder, builder.peek(builder.inside(found.path, LATEST)))
-        candidates = folder.candidates(step)
+    is_unfinished = folder.has_dcp_data(found) or bool(folder.lone_shards(found))
+    passed: dict[str, str] = {}
     try:
         with builder.undone_on_error():
-            return contents.of_folder(builder, found)
+            main = contents.weights_in(builder, found, passed)
     except UnsupportedFormatError as error:
-        if is_unfinished or not any(candidates.values()):  # only a set of files can be taken apart
+        # Only a set of files can be taken apart.
+        if is_unfinished or not _is_a_set(builder, found, passed):
             raise
         builder.unchecked.append(f"The files were checked one by one, not as a whole: {error}")
         return None
+    if main is None and is_unfinished:
+        return contents.of_folder(builder, found)  # says why
+    return main
+
+
+def _is_a_set(builder: ManifestBuilder, found: Listing, passed: Container[str]) -> bool:
+    for name, read_set in folder.claims(builder, found):
+        if name == LATEST:
+            step = folder.named_by(builder, builder.peek(builder.inside(found.path, LATEST)))
+            return any(read for _, read in islice(folder.claims(builder, step), 1))
+        if name not in passed:
+            return read_set is not None
+    return False
 
 
 def _add_others(builder: ManifestBuilder, found: Listing) -> None:
-    names = [name for name in found.files if name.endswith(SUFFIXES) and name[0] != "."]
+    names = folder.checkpoint_files(found)
+    if LATEST in found.files and not folder.has_latest(builder, found):
+        names.append(LATEST)
     for family in rank_files.families(names):
         if family.world:
             family.names_in(builder, found)  # raises if one is missing
