@@ -3,6 +3,7 @@
 import argparse
 import os
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import shardload
 from shardload._storage.disk import DiskStore
 from tests.support import samples
 from tests.support.compare import assert_same
+from tests.support.rank_samples import write_dtensors
 from tests.support.samples import by_name, weights
 
 MOMENT = torch.full((64,), 0.25)
@@ -161,3 +163,93 @@ def test_verify_fails_when_the_only_weights_are_in_a_step_that_is_gone(tmp_path)
         shardload.verify(tmp_path)
     samples.write("torch", tmp_path)
     assert "'latest'" in shardload.verify(tmp_path).unchecked[0]
+
+
+def _trainer_states():
+    optimizer = torch.optim.Adam([weight := torch.ones(3, requires_grad=True)])
+    weight.sum().backward()
+    optimizer.step()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1).state_dict()
+    return {
+        "scheduler": scheduler,
+        "optimizer": optimizer.state_dict(),
+        "generators": {"cpu": torch.get_rng_state(), "step": torch.tensor(3)},
+        "loader": {"_num_yielded": 2, "order": torch.randperm(9)},
+        "all": {"optimizer": optimizer.state_dict(), "scheduler": scheduler},
+        "refused class": argparse.Namespace(lr=1),
+    }
+
+
+@pytest.mark.parametrize("name", ["scheduler.bin", "data.pt", "pytorch_model.bin"])
+def test_a_trainers_state_never_stands_for_its_folder(name, tmp_path):
+    for state in _trainer_states().values():
+        torch.save(state, tmp_path / name)
+        with pytest.raises(shardload.UnsupportedFormatError, match=f"'{name}' holds no weights"):
+            shardload.load(tmp_path)
+        shardload.load(tmp_path / name, weights_only=False)
+
+
+def test_tensors_of_no_clear_kind_do_not_hide_weights_in_a_subfolder(tmp_path):
+    torch.save({"epoch": 3, "order": torch.randperm(9)}, tmp_path / "position.pt")
+    assert shardload.load(tmp_path)["epoch"] == 3
+    samples.write("safetensors", tmp_path / "actor")
+    with pytest.raises(shardload.UnsupportedFormatError, match=r"'actor'.*'position\.pt' may not"):
+        shardload.load(tmp_path)
+
+
+def test_a_file_that_is_passed_over_leaves_no_trace(tmp_path):
+    torch.save(_trainer_states()["optimizer"], tmp_path / "pytorch_model.bin")
+    path = tmp_path / "diffusion_pytorch_model.safetensors"
+    samples.write("safetensors", tmp_path).rename(path)
+    got, want = shardload.inspect(tmp_path), shardload.inspect(path)
+    assert (got.files, got.records, got.globals) == (want.files, want.records, want.globals)
+
+
+def test_another_programs_metadata_is_ignored(tmp_path):
+    samples.write("safetensors", tmp_path)
+    (tmp_path / ".metadata").write_text("owner: someone")
+    assert_same(by_name(shardload.load(tmp_path)), weights())
+
+
+def test_a_file_of_the_wrong_kind_under_a_well_known_name(tmp_path):
+    (tmp_path / "model.safetensors").write_text("{}")
+    torch.save(weights(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(shardload.UnsupportedFormatError, match=r"also holds 'pytorch_model\.bin'"):
+        shardload.load(tmp_path)
+
+
+def test_the_only_shard_needs_no_index(tmp_path):
+    samples.write("safetensors", tmp_path).rename(tmp_path / "model-00001-of-00001.safetensors")
+    assert_same(by_name(shardload.load(tmp_path)), weights())
+
+
+def test_a_checkpoint_named_latest(tmp_path):
+    torch.save(weights(), tmp_path / "latest")
+    assert_same(shardload.load(tmp_path / "latest"), weights())
+    assert shardload.verify(tmp_path).checksum == "verified"
+    with pytest.raises(shardload.UnsupportedFormatError, match=r"'latest'\. Name one"):
+        shardload.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model_rank_{rank}.pt", "model-{rank}.pt"])
+def test_a_folder_never_stands_for_one_ranks_file(name, tmp_path):
+    write_dtensors(tmp_path, weights(), world=2, name=name)
+    (tmp_path / name.format(rank=1)).unlink()
+    with pytest.raises(shardload.UnsupportedFormatError, match="other files are missing"):
+        shardload.inspect(tmp_path)
+    assert "other files are missing" in shardload.verify(tmp_path).unchecked[0]
+    write_dtensors(tmp_path, weights(), world=1, name=name)
+    assert shardload.inspect(tmp_path).part_of is None
+
+
+@pytest.mark.parametrize("kind", ["safetensors-shards", "torch-shards", "zero2", "zero3"])
+def test_each_file_of_a_set_is_known_to_be_a_part(kind, tmp_path):
+    assert shardload.inspect(samples.write(kind, tmp_path)).part_of is None
+    files = [path for path in tmp_path.rglob("*") if path.suffix in (".safetensors", ".bin", ".pt")]
+    assert len(files) > 1
+    assert all(shardload.inspect(path, weights_only=False).part_of for path in files)
+
+
+def test_the_first_of_accelerates_models_is_a_part(tmp_path):
+    shutil.copy(samples.write("safetensors", tmp_path), tmp_path / "model_1.safetensors")
+    assert "first of several models" in shardload.inspect(tmp_path).part_of

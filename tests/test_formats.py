@@ -2,12 +2,14 @@
 
 import io
 import json
+import zipfile
 
 import pytest
 import safetensors.torch
 import torch
 
 import shardload
+from shardload._types.manifest import Record
 from tests.support import samples
 from tests.support.compare import assert_same
 from tests.support.samples import by_name, paddle_tensor, weights
@@ -133,3 +135,36 @@ def test_paddle_names_from_a_protobuf_model(tmp_path):
 def test_a_bad_paddle_file(data, cause):
     with pytest.raises(shardload.ShardloadError, match=cause):
         shardload.load(io.BytesIO(data))
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_damaged_name_in_a_zips_directory_hides_no_record(is_last, tmp_path):
+    torch.save({"a": torch.ones(2), "b": torch.zeros(2)}, saved := io.BytesIO())
+    path, hidden = tmp_path / "big.pt", (b"byteorder", b"data.pkl", b"data/0", b"data/1")
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as target:
+        for name in sorted(source.namelist(), key=lambda n: is_last and "byteorder" in n):
+            target.writestr(name, b"big" if "byteorder" in name else source.read(name))
+    intact = path.read_bytes()
+    assert shardload.inspect(path).byteorder == "big"
+    for name in (b"archive/" + name for name in hidden):
+        for at in range(start := intact.rindex(name), start + len(name)):
+            path.write_bytes(intact[:at] + bytes([intact[at] ^ 1]) + intact[at + 1 :])
+            with pytest.raises(shardload.CorruptCheckpointError):
+                shardload.load(path)
+
+
+def test_a_sound_pickle_that_is_not_understood_is_unsupported(tmp_path):
+    torch.save({}, saved := io.BytesIO())
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(tmp_path / "a.pt", "w") as target:
+        for name in source.namelist():  # a persistent id that is only the number 1
+            target.writestr(name, b"\x80\x02K\x01Q." if "data.pkl" in name else source.read(name))
+    with pytest.raises(shardload.UnsupportedFormatError, match="matches its checksum"):
+        shardload.load(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("kind", samples.FORMATS)
+def test_a_parsers_own_failure_is_unsupported_in_every_format(kind, tmp_path, monkeypatch):
+    path = samples.write(kind, tmp_path)
+    monkeypatch.setattr(Record, "__new__", lambda *_, **__: iter(None))
+    with pytest.raises(shardload.UnsupportedFormatError, match=f"{tmp_path}.*not iterable"):
+        shardload.load(path)

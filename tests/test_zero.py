@@ -200,3 +200,42 @@ def test_one_file_says_what_it_is_a_part_of(tmp_path):
     assert "DeepSpeed" in json.loads(shown)["part_of"]
     with pytest.raises(shardload.UnsafeCheckpointError, match=whole):
         shardload.inspect(path)
+
+
+def test_a_model_file_of_another_step(tmp_path):
+    for step in (2, 500):
+        write_zero(tmp_path, weights(), 2, step=step)
+    assert shardload.inspect(tmp_path).unchecked == ()
+    shutil.copy(tmp_path / MODEL, tmp_path / "global_step500")
+    with pytest.raises(shardload.CorruptCheckpointError, match=r"global_steps is 2.*say 500"):
+        shardload.load(tmp_path)
+    # Without a step in the folder's name, the optimizer may just have been started anew.
+    renamed = (tmp_path / "global_step500").rename(tmp_path / "best")
+    assert "may be from another save" in shardload.verify(renamed).unchecked[0]
+
+
+def test_steps_that_overflowed_are_no_sign_of_another_save(tmp_path):
+    path = write_zero(tmp_path, weights(), 2) / MODEL
+    edit(path, lambda saved: saved.update(global_steps=5, skipped_steps=3))
+    assert shardload.inspect(tmp_path).unchecked == ()
+
+
+def test_a_step_without_its_optimizer_files_is_unfinished(tmp_path):
+    for path in write_zero(tmp_path, weights(), 2).glob("*/*optim_states.pt"):
+        path.unlink()
+    with pytest.raises(shardload.UnsupportedFormatError, match=r"model_states\.pt' is only one"):
+        shardload.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        (MODEL, lambda saved: saved.update(param_shapes=[{"a.bias": None}])),
+        (MODEL, lambda saved: saved.update(buffer_names=[("b", "count")])),
+        (OPTIM(1), lambda saved: saved["optimizer_state_dict"].update(partition_count=None)),
+    ],
+)
+def test_a_sound_file_in_an_unknown_form_is_unsupported(name, change, tmp_path):
+    edit(write_zero(tmp_path, weights(), 2) / name, change)
+    with pytest.raises(shardload.UnsupportedFormatError, match="matches its checksum"):
+        shardload.load(tmp_path)

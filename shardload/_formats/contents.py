@@ -24,6 +24,7 @@ from shardload._formats.dcp import metadata
 from shardload._formats.folder import FileSet
 from shardload._formats.listing import LATEST, METADATA, WELL_KNOWN, Listing
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.pickles.tensors import parsing
 from shardload._formats.ranks import files as rank_files
 
 
@@ -50,6 +51,17 @@ def of_named_file(builder: ManifestBuilder, cached: CachedFile) -> Contents:
 
 
 def of_file(builder: ManifestBuilder, cached: CachedFile) -> Contents:
+    with parsing(cached.name, "it"):
+        return _of_file(builder, cached)
+
+
+def _of_set(builder: ManifestBuilder, found: Listing, read_set: FileSet) -> Contents:
+    with parsing(found.name, "what it holds"):
+        root = read_set(builder, found)
+    return Contents(found.name, builder.format, root)
+
+
+def _of_file(builder: ManifestBuilder, cached: CachedFile) -> Contents:
     head, base = cached.head(), builder.source.store.split(cached.file.path)[1]
     whole = None
     if single_file.matches(head):
@@ -107,8 +119,7 @@ def _of_claim(
 ) -> Contents:
     def read() -> Contents:
         if read_set:
-            root = read_set(builder, found)
-            return Contents(found.name, builder.format, root)
+            return _of_set(builder, found, read_set)
         return of_file(builder, builder.open(builder.inside(found.path, name)))
 
     if name == LATEST:  # not pinned: training may move it on while this step is read
@@ -119,20 +130,24 @@ def _of_claim(
     try:
         with _tentatively(builder):
             contents = read()
-            _require_weights(builder, found, name, contents.root)
+            _require_weights(builder, found, name, contents)
             return contents
     except UnsafeCheckpointError:
         # Nobody should be told to trust a file that is not the weights anyway.
         with _tentatively(builder), builder.without_allowlist():
-            _require_weights(builder, found, name, read().root)
+            _require_weights(builder, found, name, read())
             raise
 
 
-def _require_weights(builder: ManifestBuilder, found: Listing, name: str, root: Any) -> None:
+def _require_weights(
+    builder: ManifestBuilder, found: Listing, name: str, contents: Contents
+) -> None:
+    if contents.part_of:
+        raise _PassedOver("is only one part of a checkpoint whose other files are missing")
     own_name = builder.source.store.split(found.path.rstrip("/"))[1]
     if trainer_state.is_named(name) and trainer_state.is_named(own_name):
         return  # "optimizer/optimizer.pt" is what the caller asked for
-    holding = trainer_state.holding(root)
+    holding = trainer_state.holding(contents.root)
     if holding == "no weights":
         raise _PassedOver("holds no weights")
     is_state_dict, is_named = holding == "a state dict", trainer_state.is_named(name)
@@ -170,5 +185,4 @@ def of_rank_pattern(builder: ManifestBuilder, path: str) -> Contents | None:
             return None
     elif not builder.exists(store.join(parent, family.name_of(0))):
         return None
-    root = family.read(builder, found)
-    return Contents(store.name(path), builder.format, root)
+    return _of_set(builder, found, family.read)._replace(name=store.name(path))

@@ -22,7 +22,7 @@ FileSet = Callable[[ManifestBuilder, Listing], Any]
 # With a variant, transformers writes "model.safetensors.index.fp16.json".
 INDEX = re.compile(r"[^.].*\.index(\.[^.]+)?\.json")
 _MOST_SUBFOLDERS = 16
-_SHARD = re.compile(r"[0-9]-of-[0-9]")
+_SHARD = re.compile(r"[0-9]-of-(?!0*1\.)[0-9]")
 
 
 def claims(builder: ManifestBuilder, folder: Listing) -> Iterator[tuple[str, FileSet | None]]:

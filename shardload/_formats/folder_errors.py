@@ -10,7 +10,6 @@ from shardload._base.text import listed, quoted
 from shardload._formats import folder, listing, trainer_state
 from shardload._formats.listing import LATEST, Listing
 from shardload._formats.manifest_builder import ManifestBuilder
-from shardload._formats.zero import folder as zero
 
 # Reads a folder's weights, or returns None.
 Opener = Callable[[ManifestBuilder, Listing, dict[str, str]], Any]
@@ -44,9 +43,7 @@ def no_choice(
     else:
         problem = f"no checkpoint; it holds {listed(found.files) or 'no files'}"
         advice = "Pass the path of the checkpoint itself"
-    reasons = "".join(
-        f" {quoted(name)} {why}; to load it, name it." for name, why in passed.items()
-    )
+    reasons = "".join(f" {quoted(n)} {why}; to load it, name it." for n, why in passed.items())
     return UnsupportedFormatError(f"{found.name} is a folder with {problem}. {advice}.{reasons}")
 
 
@@ -61,7 +58,8 @@ def with_the_others(
         for other in (*indexes, *folder.candidates(rest), *folder.subfolders(found))
         if other != name and not trainer_state.is_named(other)
     ]
-    if not others or (name not in found.files and name not in folder.candidates(found)):
+    is_one_of_several = name in found.files or name in folder.candidates(found)
+    if not others or not is_one_of_several or name == LATEST:
         return error
     return UnsupportedFormatError(f"{error} {found.name} also holds {listed(others)}.")
 
@@ -75,7 +73,9 @@ def _last_step(builder: ManifestBuilder, run: Listing, opener: Opener) -> str:
     """A clause that recommends a step, if one of the last few is seen to be finished."""
     names = [n for n in _parts(run) if re.search("[0-9]", n) and not _TEMPORARY.search(n)]
     kinds = set(map(_without_numbers, names))
-    if len(kinds) != 1:
+    # Beside "optimizer_0", numbers count a step's models.
+    is_a_step = len(_parts(run)) < len(folder.subfolders(run))
+    if len(kinds) != 1 or (is_a_step and len(names) > 1):
         return ""
     for at in reversed(range(len(names))[-_MOST_STEPS_TRIED:]):
         # Nothing that is read here is built or loaded.
@@ -88,6 +88,8 @@ def _last_step(builder: ManifestBuilder, run: Listing, opener: Opener) -> str:
             is_finished = not _kinds(step) < _kinds(before) and _opens(trial, step, opener)
         except (ShardloadError, OSError):
             is_finished = False
+        if is_finished and is_a_step:
+            return f"; the weights are in {quoted(names[at])}"
         if is_finished and at == len(names) - 1:
             return f"; the last by number is {quoted(names[at])}"
         if is_finished:
@@ -97,9 +99,8 @@ def _last_step(builder: ManifestBuilder, run: Listing, opener: Opener) -> str:
 
 def _opens(builder: ManifestBuilder, step: Listing, opener: Opener) -> bool:
     """Whether its weights can be read or, if they are in subfolders, every one of those."""
-    if contents := opener(builder, step, {}):
-        # Without its optimizer's files, ZeRO's model file still opens.
-        return not (contents.part_of and any(map(zero.MODEL_FILE.fullmatch, step.files)))
+    if opener(builder, step, {}):
+        return True
     if folder.has_dcp_data(step) or folder.lone_shards(step):
         return False
     if len(names := folder.subfolders(step)) > _MOST_PARTS:

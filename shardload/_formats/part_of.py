@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import quoted
 from shardload._formats.dcp import folder as dcp
 from shardload._formats.dcp import hugging_face
 from shardload._formats.listing import WELL_KNOWN
 from shardload._formats.ranks import files as rank_files
 from shardload._formats.ranks import sharded_tensors
+from shardload._formats.tiling import tiles
 from shardload._formats.zero import folder as zero
-from shardload._types.tree import Global
+from shardload._types.tree import Global, nodes_in
 
 _BY_NAME = (
     (dcp.DATA_FILE, "a Distributed Checkpoint"),
@@ -31,7 +33,7 @@ def describe(name: str, root: Any = None, used: Iterable[Global] = ()) -> str | 
     for pattern, whole in _BY_NAME:
         if pattern.fullmatch(name):
             return f"one file of {whole}. Pass its folder to read the whole"
-    is_sharded = any(map(sharded_tensors.is_sharded_class, used))
+    is_sharded = any(map(sharded_tensors.is_sharded_class, used)) and not _is_whole(name, root)
     family = rank_files.family_of(name)
     if family and family.world == 1:
         return None
@@ -46,6 +48,16 @@ def describe(name: str, root: Any = None, used: Iterable[Global] = ()) -> str | 
             "rank's file, named like model_rank_0.pt"
         )
     return None
+
+
+def _is_whole(name: str, root: Any) -> bool:
+    """Whether it has all of each sharded tensor, as the only rank's file does."""
+    nodes = filter(sharded_tensors.is_sharded, nodes_in(root))
+    try:
+        parts = [sharded_tensors.local_pieces(name, "", node) for node in nodes]
+    except UnsupportedFormatError:
+        return False
+    return all(tiles(part.shape, [piece.box for piece in part.pieces]) for part in parts)
 
 
 def among_models(name: str, names: Iterable[str]) -> str | None:

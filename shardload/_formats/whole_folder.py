@@ -4,7 +4,7 @@ from collections.abc import Container
 from itertools import islice
 
 from shardload._base.errors import UnsupportedFormatError
-from shardload._base.text import listed
+from shardload._base.text import listed, quoted
 from shardload._formats import contents, diagnose, folder
 from shardload._formats.contents import Contents
 from shardload._formats.listing import LATEST, Listing
@@ -60,6 +60,8 @@ def _main_checkpoint(builder: ManifestBuilder, found: Listing) -> Contents | Non
         return None
     if main is None and is_unfinished:
         return contents.of_folder(builder, found)  # says why
+    if main is None:
+        builder.unchecked += (f"In {found.name}, {quoted(n)} {why}." for n, why in passed.items())
     return main
 
 

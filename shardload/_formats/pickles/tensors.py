@@ -15,6 +15,8 @@ from shardload._formats.pickles.machine import Contradiction, Machine
 from shardload._types.tree import QUANTIZED, SUBCLASS, Global, View
 
 _MOST_DIMS = 64
+# What code raises on meeting a value that it did not expect. A store raises none of these.
+_FAILURES = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError)
 _LARGEST = 2**63 - 1
 _PACKED = {torch.quint4x2: 2, torch.quint2x4: 4}  # elements in a byte
 # Where each function takes its dtype and its conj and neg bits.
@@ -63,7 +65,7 @@ def parsing(
             f"{'It' if is_checked else 'It is damaged or it'} needs another encoding: "
             "if Python 2 wrote it, pass encoding='latin1'."
         ) from None
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except _FAILURES as error:
         failure = f"{name}: {what} cannot be interpreted ({_cause(error)})."
         advice = "open it with the library that wrote it, and save a plain state dict."
         if is_checked:
