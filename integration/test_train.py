@@ -132,7 +132,7 @@ def test_the_latest_checkpoint_in_a_bucket_is_pinned_and_has_its_optimizer(bucke
 
 
 def test_misuse_is_named():
-    with pytest.raises(shardload.WorldError, match="LoadCallback"):
+    with pytest.raises(shardload.WorldError, match=r"LoadCallback.*The model is unchanged"):
         restore(net())
     with pytest.raises(TypeError, match="stirct"):
         LoadCallback("x.pt", stirct=False)

@@ -13,7 +13,7 @@ from torch.futures import Future
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
 from shardload._base.config import Config
 from shardload._dcp.catalog import Catalog, read_catalog
-from shardload._dcp.serving import Serving
+from shardload._dcp.serving import PlanExecutor
 from shardload._distributed.channel import Channel
 from shardload._distributed.group_channel import channel_for
 from shardload._engine.progress import ProgressOption
@@ -125,8 +125,8 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if self._catalog is None:
             raise RuntimeError("call read_metadata before read_data, as dcp.load does")
-        serving = Serving(self._channel(plan), self._catalog, plan.items, planner)
-        self.report = serving.run(replace(self._job, began=time.perf_counter()))
+        executor = PlanExecutor(self._channel(plan), self._catalog, plan.items, planner)
+        self.report = executor.run(replace(self._job, began=time.perf_counter()))
         done: Future[None] = Future()
         done.set_result(None)
         return done

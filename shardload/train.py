@@ -12,6 +12,7 @@ from shardload._api.load_into import Optimizers, load_into
 from shardload._api.load_shard import load_shard
 from shardload._base.errors import WorldError
 from shardload._engine.shard import Shard
+from shardload._model.changes import Changes
 from shardload._model.restoration import Restored
 from shardload._ray import internals
 from shardload._storage.location import Location
@@ -75,7 +76,8 @@ def restore(
         optimizer: The optimizer to resume, or a list of them.
         **options: Keywords of `load_into`. They override the callback's, and apply every time.
     """
-    location, filename, defaults = _source(load_into)
+    with Changes(has_optimizer=optimizer is not None).stated_on_error():
+        location, filename, defaults = _source(load_into)
     defaults["filename"] = filename
     if optimizer is None:
         defaults.pop("optimizer_uri", None)

@@ -96,14 +96,26 @@ def test_tensors_are_cast_and_filled_in_place_whatever_their_strides(tmp_path):
     assert_same(mine, loaded(state(), dcp.FileSystemReader(path)))
 
 
-def test_tied_targets_get_one_saved_tensor_whole(tmp_path):
-    saved = {"a": torch.zeros(1 << 20), "b": torch.ones(1 << 20)}
-    tied = torch.empty(1 << 20)
-    reader = Reader(
-        samples.write("torch", tmp_path, saved), config=shardload.Config(chunk_bytes=1 << 16)
-    )
-    loaded({"a": tied, "b": tied}, reader)
+@pytest.mark.parametrize("stream_bytes", [1 << 20, 1 << 30])
+def test_tied_targets_take_equal_values_and_refuse_others(stream_bytes, tmp_path):
+    saved = {"a": torch.zeros(1 << 18), "b": torch.ones(1 << 18), "c": torch.ones(1 << 18)}
+    tied, config = torch.empty(1 << 18), shardload.Config(stream_bytes=stream_bytes)
+    reader = Reader(samples.write("torch", tmp_path, saved), config=config)
+    loaded({"b": tied, "c": tied}, reader)
     assert tied.equal(saved["b"]) and reader.report.checksum == "verified"
+    with pytest.raises(shardload.MismatchError, match=r"different values for 'a'.*ties"):
+        raise failure_of({"a": tied, "b": tied}, reader)
+
+
+@pytest.mark.parametrize("planner", [None, OneBuffer])
+def test_autograd_notices_the_overwrite(planner, tmp_path):
+    weight = torch.ones(7, requires_grad=True)
+    loss = weight.square().sum()
+    loaded(
+        {"a.bias": weight}, Reader(samples.write("dcp", tmp_path)), planner=planner and planner()
+    )
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("kind", ["dcp", "torch", "safetensors-shards"])

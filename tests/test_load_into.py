@@ -117,7 +117,7 @@ def test_ties_and_identity_survive(device, names):
 
 
 def test_a_tie_that_the_file_contradicts():
-    with pytest.raises(shardload.MismatchError, match="which the model ties"):
+    with pytest.raises(shardload.MismatchError, match=r"which the model ties.*is unchanged"):
         into(tied(), {**tied().state_dict(), "1.weight": torch.ones(5, 3)})
 
 

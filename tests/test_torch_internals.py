@@ -7,6 +7,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardload._base import torch_internals
+from tests.support import dtensors
 
 
 def test_the_allow_list():
@@ -36,6 +37,16 @@ def test_swapping():
 def test_placements():
     assert torch_internals.strided_shard_factor(_StridedShard(0, split_factor=2)) == 2
     assert torch_internals.strided_shard_factor(Shard(0)) is None
+
+
+def test_a_dtensors_spec():
+    tensor = dtensors.cut_from_the_right(torch.zeros(2))
+    spec = torch_internals.dtensor_spec(tensor)
+    again = torch_internals.dtensor_over(torch.zeros(2).half(), spec, torch.zeros(8))
+    assert torch_internals.shard_order(again) == {0: (1, 0)}
+    assert (again.dtype, spec.tensor_meta.dtype) == (torch.half, torch.float)
+    assert torch_internals.replicated_spec(spec).is_replicated()
+    assert torch_internals.strides_mean_order(tensor) == (torch.__version__ < (2, 12))
 
 
 def test_a_modules_own_tensors_and_children():

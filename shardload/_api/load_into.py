@@ -12,6 +12,7 @@ from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._engine.cache import TensorCache
 from shardload._engine.progress import ProgressOption
+from shardload._model.changes import Changes
 from shardload._model.layout import accelerator_of
 from shardload._model.restoration import Goal, Restored, restore
 from shardload._planning.selection import Globs
@@ -47,8 +48,7 @@ def load_into(
     """Fill a model, or a dict of tensors, and its optimizer in place, however they are sharded.
 
     The result is that of `load_state_dict(torch.load(...))`. Every rank of the group must make the
-    call. A mismatch says whether the model is unchanged; a failure during the read leaves it
-    partly overwritten.
+    call. Every error says whether the model is unchanged, or may be partly overwritten.
 
     Args:
         model: A module, wrapped or sharded or not, or a dict of tensors or DTensors.
@@ -59,7 +59,8 @@ def load_into(
         optimizer_uri: The optimizer's own file. If the checkpoint has no optimizer and `uri` is a
             folder, the file that Transformers' Trainer or Accelerate leaves in it is found unaided.
             Filters and prefixes do not apply to it.
-        strict: Whether missing and unexpected names are errors. Wrong shapes always are.
+        strict: Whether missing and unexpected names are errors. Wrong shapes always are, and so
+            are quantized codes without their scales.
         filename: The file to load, if `uri` is a folder that holds several.
         group: The process group whose ranks share the read. None is the default group, if any.
         storage_options: Credentials and settings of the store, as fsspec takes them.
@@ -81,8 +82,10 @@ def load_into(
     Returns:
         The rest of the saved object, the names that did not match, and the report.
     """
-    channel = channel_for(group, accelerator_of(model) or device)
-    with channel.sharing_errors():
+    changes = Changes(has_optimizer=optimizer is not None)
+    with changes.stated_on_error():
+        channel = channel_for(group, accelerator_of(model) or device)
+    with changes.stated_on_error(), channel.sharing_errors():
         if not isinstance(model, torch.nn.Module | Mapping):
             raise TypeError("load_into takes a module or a dict of tensors first, then the uri")
         if cache is not None and optimizer is not None:
@@ -109,7 +112,7 @@ def load_into(
             None if optimizer_uri is None else _beside(folder, optimizer_uri, storage_options)
         )
         optimizers = _with_keys(optimizer, optimizer_key)
-        goal = Goal(model, key, strict, device, optimizers, elsewhere, folder)
+        goal = Goal(model, key, strict, device, optimizers, elsewhere, folder, changes)
         # Starting again is safe: no code of the model's runs until every read has passed.
         return job.run(lambda job: restore(channel, job, goal))
 

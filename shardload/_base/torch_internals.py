@@ -1,5 +1,6 @@
 """Every private torch name that shardload uses. tests/test_torch_internals.py guards them."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -153,6 +154,11 @@ def has_own_operators(kind: type[torch.Tensor]) -> bool:
     )
 
 
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    """Whether a tensor class may keep its values elsewhere than in its storage."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def offloaded_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     """Those of one FSDP2 module's shards that its `CPUOffloadPolicy` keeps on the CPU."""
     if not hasattr(type(module), "_get_fsdp_state"):
@@ -162,13 +168,45 @@ def offloaded_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     return [p.sharded_param for group in groups for p in group.fsdp_params if p.offload_to_cpu]
 
 
-def dtensor_over(local: torch.Tensor, mesh: Any, placements: Any, like: torch.Tensor) -> Any:
-    """Unlike `DTensor.from_local`, leaves `local` on its device. `like` has the global shape."""
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+def shard_order(dtensor: Any) -> dict[int, tuple[int, ...]]:
+    """By tensor dimension, the mesh dimensions that cut it in turn. Empty if the spec has none."""
+    return dict(dtensor._spec.shard_order or ())
 
-    meta = TensorMeta(like.shape, like.stride(), local.dtype)
-    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+def strides_mean_order(dtensor: Any) -> bool:
+    """Whether its `_StridedShard`s stand for an order of cuts. Older torch cannot say."""
+    return getattr(dtensor._spec, "use_strided_shard_as_shard_order", True)
+
+
+def dtensor_spec(dtensor: Any) -> Any:
+    return dtensor._spec
+
+
+def replicated_spec(spec: Any) -> Any:
+    from torch.distributed.tensor import Replicate
+
+    return type(spec)(spec.mesh, (Replicate(),) * spec.mesh.ndim)
+
+
+def dtensor_over(local: torch.Tensor, spec: Any, like: torch.Tensor) -> Any:
+    """Unlike `DTensor.from_local`, keeps the order of cuts, and leaves `local` on its device.
+
+    `like` has the global shape.
+    """
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import TensorMeta
+
+    spec = copy.copy(spec)
+    spec.tensor_meta = TensorMeta(like.shape, like.stride(), local.dtype)
+    return DTensor(local, spec, requires_grad=False)
+
+
+def is_flattened_by_fsdp1(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def gloo_group_on(host: str, store: Any, rank: int, size: int, timeout: Any) -> Any:

@@ -3,7 +3,6 @@
 import functools
 import io
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from shardload._base.errors import CorruptCheckpointError, MismatchError
 from shardload._base.text import quoted
+from shardload._dcp import state_dict
 from shardload._dcp.catalog import Catalog
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
@@ -22,14 +22,14 @@ from shardload._engine import collective
 from shardload._engine.job import Job
 from shardload._engine.report import Report, joined
 from shardload._formats.naming import name_tensors
-from shardload._model import saved_dtensors
+from shardload._model import placing, saved_dtensors, ties, writable
 from shardload._model.filling import Filling
 from shardload._model.layout import Layout, Layouts, is_plain
 from shardload._planning.blocks import Block
 from shardload._planning.bundles import bundles_of
 from shardload._planning.selection import records_under
 from shardload._rebuild.builder import Builder
-from shardload._types.geometry import Box, Region, add
+from shardload._types.geometry import Box, add
 from shardload._types.manifest import Manifest, TensorInfo
 from shardload._types.tree import Dense, View
 
@@ -44,6 +44,7 @@ class _Request:
     box: Box | None = None  # None for a value that is not a tensor
     in_place: torch.Tensor | None = None
     target: int | None = None  # None if all of `node` is built
+    shared: torch.Tensor | None = None  # its destination, if that may share memory with another
 
     @property
     def is_dense(self) -> bool:
@@ -57,7 +58,7 @@ class _Request:
         return 0 if self.in_place is not None else math.prod(self.box.shape) * size
 
 
-class Serving:
+class PlanExecutor:
     """Every rank of the channel makes one, and calls `run`."""
 
     def __init__(
@@ -67,11 +68,20 @@ class Serving:
         # These outlast a try, so that a planner is given no item twice.
         self._committed: set[int] = set()
         self._reports: list[Report] = []
+        self._shared: list[tuple[str, torch.Tensor, int]] = []  # each with its CRC when written
+        self._tensors = state_dict.tensors_of(planner, items)
+        self._has_default_hooks = _has_default_hooks(planner)
 
     def run(self, job: Job) -> Report:
         with self._channel.sharing_errors():
             job.run(self._try)
+        self._channel.together(lambda: self._require_shared_kept(job.location.name))
         return functools.reduce(joined, self._reports)
+
+    def _require_shared_kept(self, uri: str) -> None:
+        for name, tensor, crc in self._shared:
+            if ties.crc_of(tensor) != crc:
+                raise ties.contradiction(uri, name, None, "of the state dict")
 
     def _try(self, job: Job) -> None:
         channel = self._channel
@@ -84,11 +94,12 @@ class Serving:
 
     def _requests(self, job: Job, manifest: Manifest) -> list[_Request]:
         self._catalog.require_unchanged(manifest)
+        state_dict.require_fillable(manifest.uri, self._tensors, self._items)
         left = (item for item in self._items if id(item) not in self._committed)
         requests = [self._request(job, manifest, item) for item in left]
         _require_undisputed(manifest, requests)
         # Another planner may resolve every item to one buffer, or count on a commit after each.
-        if _has_default_hooks(self._planner):
+        if self._has_default_hooks:
             for request in requests:
                 if request.is_dense and is_plain(tensor := self._resolve(manifest.uri, request)):
                     request.in_place = tensor
@@ -114,6 +125,12 @@ class Serving:
                 f"{uri}: the planner asks for {box.shape} at {box.origin} of {quoted(name)}, "
                 f"which has the shape {info.shape}."
             )
+        live = self._tensors.get(item.dest_index.fqn) if self._has_default_hooks else None
+        if live is not None and (kind := writable.other_kind(live, info)):
+            raise MismatchError(
+                f"{uri}: {quoted(name)} is {info.kind} in the checkpoint, not {kind}. Make it "
+                f"{info.kind} in the state dict."
+            )
         return _Request(item, info.node, [info], box)
 
     def _resolve(self, uri: str, request: _Request) -> torch.Tensor:
@@ -129,6 +146,8 @@ class Serving:
 
     def _serve(self, filling: Filling, requests: list[_Request]) -> None:
         for request in requests:
+            if (tensor := self._tensors.get(request.item.dest_index.fqn)) is not None:
+                placing.mark_written(tensor)
             if (box := request.box) is None or not request.is_dense:
                 filling.add_whole(request.node)
                 continue
@@ -143,6 +162,8 @@ class Serving:
         for request in requests:
             if request.in_place is None:
                 self._hand_over(filling, builder, request)
+            if (shared := request.shared) is not None:
+                self._shared.append((request.item.dest_index.fqn, shared, ties.crc_of(shared)))
             self._committed.add(id(request.item))
         self._channel.vote()
 
@@ -160,7 +181,8 @@ class Serving:
         else:
             values = builder.build(request.node)[request.box.slices]
         tensor = self._resolve(filling.uri, request)
-        tensor.copy_(values.detach())
+        with placing.writing_to(tensor):
+            tensor.copy_(values.detach())
         self._planner.commit_tensor(request.item, tensor)
 
 
@@ -192,17 +214,10 @@ def _require_undisputed(manifest: Manifest, requests: list[_Request]) -> None:
 
 def _stage_overlaps(requests: list[_Request]) -> None:
     """Two reads into the same memory, as tied weights would have, could leave a mix of both."""
-    spans = []
+    overlapping = placing.overlapping(r.in_place for r in requests if r.in_place is not None)
     for request in requests:
-        if (tensor := request.in_place) is not None and tensor.numel():
-            nbytes = Region(0, tuple(tensor.shape), tensor.stride()).reach * tensor.element_size()
-            spans.append((tensor.device, tensor.data_ptr(), nbytes, request))
-    taken_until: dict[torch.device, int] = defaultdict(int)
-    for device, start, nbytes, request in sorted(spans, key=lambda span: span[1]):
-        if start < taken_until[device]:
-            request.in_place = None
-        else:
-            taken_until[device] = start + nbytes
+        if id(request.in_place) in overlapping:
+            request.shared, request.in_place = request.in_place, None
 
 
 def _rounds(

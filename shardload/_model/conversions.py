@@ -104,7 +104,7 @@ def _add(uri: str, entries: dict[str, Any], name: str, node: Any) -> None:
     if entries.setdefault(name, node) is not node:
         raise MismatchError(
             f"{uri} is ambiguous: Transformers would make {quoted(name)} of two of its entries. "
-            "The model is unchanged. Leave one out with exclude=."
+            "Leave one out with exclude=."
         )
 
 
@@ -112,7 +112,7 @@ def _refusal(uri: str, target: str, converter: Any, cause: str) -> MismatchError
     steps = ", ".join(type(operation).__name__ for operation in converter.operations)
     return MismatchError(
         f"{uri}: Transformers makes {quoted(target)} with {steps}, which load_into cannot do here "
-        f"({cause}). The model is unchanged. Load it with shardload.transformers.from_pretrained."
+        f"({cause}). Load it with shardload.transformers.from_pretrained."
     )
 
 

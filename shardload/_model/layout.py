@@ -1,8 +1,7 @@
 """Which elements of a tensor this rank holds."""
 
-import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardload._base.text import quoted
 from shardload._distributed.devices import CPU, Device
 from shardload._distributed.node import this_device
 from shardload._types.geometry import Box, Shape
-from shardload._types.mesh_cuts import Cut, count, held_runs, placed_boxes
+from shardload._types.mesh_cuts import Placement, Spec, local_boxes
 
 
 @dataclass(frozen=True)
@@ -24,23 +23,18 @@ class Layout:
     local_shape: Shape
     boxes: list[tuple[Box, Shape]]  # each with its origin in the local tensor
     device: torch.device
-    mesh: Any = None
-    placements: Sequence[Any] = ()
+    spec: Any = None  # torch's, if it is a DTensor
 
     def wrap(self, local: torch.Tensor) -> torch.Tensor:
-        if self.mesh is None:
+        if self.spec is None:
             return local
         whole = torch.empty(self.shape, device="meta")
-        return torch_internals.dtensor_over(local, self.mesh, self.placements, whole)
+        return torch_internals.dtensor_over(local, self.spec, whole)
 
     def replicated(self, shape: Shape) -> "Layout":
         """Another tensor, held whole by the same ranks."""
-        placements: list[Any] = []
-        if self.mesh is not None:
-            from torch.distributed.tensor import Replicate
-
-            placements = [Replicate()] * self.mesh.ndim
-        return Layout(shape, shape, _whole(shape), self.device, self.mesh, placements)
+        spec = self.spec and torch_internals.replicated_spec(self.spec)
+        return Layout(shape, shape, _whole(shape), self.device, spec)
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -53,14 +47,20 @@ def local_of(tensor: Any) -> torch.Tensor:
         return (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether its elements are all there is to it, so that bytes can be read straight in."""
+def is_strided(tensor: Any) -> bool:
+    """Whether its strides say where in its storage each element is."""
     if is_lazy(tensor):
         return False
     local = local_of(tensor) if is_dtensor(tensor) else tensor
-    if torch_internals.has_own_operators(type(local)):
+    if torch_internals.has_own_dispatch(type(local)):
         return False
     return local.layout == torch.strided and not (local.is_quantized or local.is_nested)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether its elements are all there is to it, so that bytes can be read straight in."""
+    local = local_of(tensor) if is_dtensor(tensor) else tensor
+    return not torch_internals.has_own_operators(type(local)) and is_strided(local)
 
 
 def accelerator_of(model: object) -> torch.device | None:
@@ -94,38 +94,37 @@ class Layouts:
         return Layout(shape, shape, _whole(shape), place)
 
 
+def spec_of(dtensor: Any) -> Spec:
+    mesh = dtensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    return Spec(
+        tuple(dtensor.shape),
+        tuple(mesh.shape),
+        None if coordinate is None else tuple(coordinate),
+        list(map(_placement, dtensor.placements)),
+        torch_internals.shard_order(dtensor),
+        torch_internals.strides_mean_order(dtensor),
+    )
+
+
+def _placement(placement: Any) -> Placement:
+    if (factor := torch_internals.strided_shard_factor(placement)) is not None:
+        return Placement("_StridedShard", placement.dim, factor)
+    kind = type(placement).__name__  # a subclass of Shard may cut otherwise
+    return Placement(kind, placement.dim) if kind == "Shard" else Placement(kind)
+
+
 def _sharded(uri: str, name: str, tensor: Any, place: torch.device) -> Layout:
-    shape, local = tuple(tensor.shape), local_of(tensor)
-    mesh, placements = tensor.device_mesh, tensor.placements
-    boxes = []
-    if (coordinate := mesh.get_coordinate()) is not None:
-        held = _held_indices(shape, placements, tuple(mesh.shape), coordinate)
-        if held is None or (
-            local.numel() + math.prod(map(count, held))
-            and tuple(map(count, held)) != tuple(local.shape)
-        ):
-            raise MismatchError(
-                f"{uri}: {quoted(name)} has the placements {placements} and the local shape "
-                f"{tuple(local.shape)}, which are not a plain slice of its values. Redistribute it "
-                "to Shard or Replicate before loading."
-            )
-        boxes = placed_boxes(held)
-    return Layout(shape, tuple(local.shape), boxes, place, mesh, placements)
+    spec, local_shape = spec_of(tensor), tuple(local_of(tensor).shape)
+    try:
+        boxes = local_boxes(spec, local_shape)
+    except NotImplementedError as error:
+        raise MismatchError(
+            f"{uri}: {quoted(name)} {error}, so its part is not a plain slice of its values. "
+            "Make it anew with distribute_tensor, and only Shard and Replicate."
+        ) from None
+    return Layout(spec.shape, local_shape, boxes, place, torch_internals.dtensor_spec(tensor))
 
 
 def _whole(shape: Shape) -> list[tuple[Box, Shape]]:
     return [(Box.whole(shape), (0,) * len(shape))]
-
-
-def _held_indices(
-    shape: Shape, placements: Sequence[Any], mesh_shape: Shape, coordinate: Sequence[int]
-) -> list[list[range]] | None:
-    """For each dimension, the runs of indices that this rank holds, in local order."""
-    cuts: list[list[Cut]] = [[] for _ in shape]
-    for placement, ranks, position in zip(placements, mesh_shape, coordinate, strict=True):
-        factor = torch_internals.strided_shard_factor(placement)
-        if factor is not None or placement.is_shard():
-            cuts[placement.dim].append(Cut(ranks, position, factor or 1))
-        elif not placement.is_replicate():
-            return None
-    return list(map(held_runs, shape, cuts))

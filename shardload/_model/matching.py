@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from shardload._base import torch_internals
 from shardload._model.custom_code import custom_code
 from shardload._model.names import canonical
+from shardload._model.writable import other_kind
 from shardload._types.manifest import TensorInfo
 from shardload._types.tree import mapping_of
 
@@ -51,7 +52,7 @@ def match_tensors(
     for key, tensor in tensors.items():
         if key not in saved:
             match.missing.append(key)
-        elif (source := saved[key]) and source.shape == tensor.shape and source.dtype:
+        elif (source := saved[key]) and source.dtype and _fits_exactly(tensor, source):
             match.early.append(Copy(key, tensor, source))
         else:
             match.errors[key] = _misfit(key, tensor, source)
@@ -131,8 +132,12 @@ class _Walk:
                 match.defaulted.append(tensor)
 
 
+def _fits_exactly(tensor: torch.Tensor, source: TensorInfo) -> bool:
+    return not is_lazy(tensor) and source.shape == tensor.shape and _fits(tensor, source)
+
+
 def _fits(tensor: torch.Tensor, source: TensorInfo) -> bool:
-    if source.kind == "storage":
+    if source.kind == "storage" or other_kind(tensor, source):
         return False
     if source.kind in _SHAPELESS_KINDS or is_lazy(tensor):
         return True
@@ -143,5 +148,9 @@ def _fits(tensor: torch.Tensor, source: TensorInfo) -> bool:
 def _misfit(key: str, tensor: torch.Tensor, source: TensorInfo | None) -> str:
     if source is None or source.kind in ("storage", "object"):
         return f"{canonical(key)} is no tensor in the checkpoint."
+    if kind := other_kind(tensor, source):
+        return f"{canonical(key)} is {source.kind} in the checkpoint, not {kind}."
+    if is_lazy(tensor):
+        return f"{canonical(key)} has no shape yet, so only its module can load it."
     shapes = f"the checkpoint has {source.shape}, not {tuple(tensor.shape)}"
     return f"size mismatch for {canonical(key)}: {shapes}."

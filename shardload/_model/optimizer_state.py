@@ -88,7 +88,7 @@ class OptimizerState:
                 [dense] = info.parts
                 # Fused optimizers need a state with the strides of its parameter.
                 is_strided = type(dense) is View and not dense.region.is_contiguous
-                if not (info.shape or name in ELEMENTWISE) or (is_strided and own.mesh is None):
+                if not (info.shape or name in ELEMENTWISE) or (is_strided and own.spec is None):
                     continue
                 layout = own if info.shape == own.shape else own.replicated(info.shape)
                 is_cast = casts and dense.dtype.is_floating_point and param.is_floating_point()

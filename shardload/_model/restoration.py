@@ -14,7 +14,8 @@ from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._engine.job import Job
 from shardload._engine.report import Report, joined
-from shardload._model import conversions, locating, optimizer_state
+from shardload._model import conversions, locating, optimizer_state, text_keys, writable
+from shardload._model.changes import Changes
 from shardload._model.custom_code import custom_code, overrides_load_state_dict
 from shardload._model.filling import Filling, any_rank
 from shardload._model.layout import Layouts
@@ -59,6 +60,7 @@ class Goal:
     optimizers: Sequence[tuple[torch.optim.Optimizer, str | None]]  # each with its key
     optimizer_location: Location | None
     folder: Location  # if it is one, an optimizer's own file is looked for in it
+    changes: Changes
 
 
 def restore(channel: Channel, job: Job, goal: Goal) -> Restored:
@@ -72,6 +74,7 @@ def restore(channel: Channel, job: Job, goal: Goal) -> Restored:
         channel.together(lambda: work.request_optimizers(other or main))
         # The optimizer's file goes first, since reading it changes nothing.
         reports = [other.read()] if other else []
+        work.weights.before_read(goal.changes)
         try:
             reports.append(main.read())
         except Misread as error:
@@ -82,6 +85,7 @@ def restore(channel: Channel, job: Job, goal: Goal) -> Restored:
                     "written under a wrong name. Build the model anew, and load it again."
                 ) from error
             raise
+    channel.together(work.weights.compare_ties)
     return channel.together(lambda: work.finish(joined(*reports) if other else reports[0]))
 
 
@@ -111,6 +115,7 @@ class _Restoration:
     def __init__(self, filling: Filling, goal: Goal) -> None:
         self._filling, self._goal = filling, goal
         self._names = ModelNames(filling.uri, goal.model)
+        writable.require_unmanaged(filling.uri, goal.model, self._names.tensors)
         self.saved_optimizers = optimizers_in(filling.selected.root)
         model = goal.model
         self._saved = self._locate(model)
@@ -125,9 +130,7 @@ class _Restoration:
             self._convert(pretrained)
         self.has_custom_code = self._names.has_custom_code
         self._layouts = Layouts(filling.uri, goal.model, goal.device)
-        self._weights = Weights(
-            filling, model, self._names, self._layouts, self._saved, goal.strict
-        )
+        self.weights = Weights(filling, model, self._names, self._layouts, self._saved, goal.strict)
         filling.add_whole(self._saved.rest)
         self._optimizers: list[OptimizerState] = []
 
@@ -161,7 +164,7 @@ class _Restoration:
             )
         order = list(map(self._names.find, self._saved.entries)) if self._is_ordered else []
         infos = {id(info.node): info for info in reversed(list(filling.selected.tensors.values()))}
-        matcher = Matcher(self._names, self._saved.prefix, order, infos, self._weights.saved_shape)
+        matcher = Matcher(self._names, self._saved.prefix, order, infos, self.weights.saved_shape)
         taken: set[str] = set()
         for optimizer, key in self._goal.optimizers:
             pairing = optimizer_state.choose(filling.uri, optimizer, found, key, matcher)
@@ -180,10 +183,13 @@ class _Restoration:
             )
 
     def finish(self, report: Report) -> Restored:
-        missing, unexpected = self._weights.apply()
+        filling, changes = self._filling, self._goal.changes
+        missing, unexpected = self.weights.apply(changes)
         for optimizer in self._optimizers:
+            changes.optimizer = True
             optimizer.apply()
-        extra = self._filling.builder().build({**self._saved.rest, **self._weights.extra})
+        extra = filling.builder().build({**self._saved.rest, **self.weights.extra})
+        text_keys.restore_or_warn(filling.manifest, extra)
         return Restored(extra, missing, unexpected, report)
 
 

@@ -84,7 +84,8 @@ class _Copying(TorchFunctionMode):
         if source is destination:  # it was read in place
             pass
         elif source.is_meta or not (destination.is_meta or is_dtensor(destination)):
-            result = func(*args, **kwargs)
+            with placing.writing_to(destination):
+                result = func(*args, **kwargs)
             self.written.add(placing.identity(destination))
             return result
         else:

@@ -1,19 +1,20 @@
 """Refuses a checkpoint that does not fit the model, with advice that is true and safe."""
 
+import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from shardload._base.errors import MismatchError
 from shardload._base.text import listed, nearest, printable, quoted
-from shardload._model import placing
 from shardload._model.matching import Copy
 from shardload._model.names import ModelNames, canonical
-from shardload._types.manifest import Record, TensorInfo
-from shardload._types.tree import pieces_of
+from shardload._planning.selection import Selected
 
+# An adapter's file lacks the adapter's name, which the model's own state dict has before "weight".
+_ADAPTER_NAME = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB]|ia3_l)$")
 _USE_PREFIXES = "If it is this model's checkpoint, use key=, strip_prefix= or add_prefix=."
 _USE_PEFT = (
     "It is a PEFT adapter: load the base model's checkpoint first, wrap the model, and then pass "
@@ -22,18 +23,15 @@ _USE_PEFT = (
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MatchValidator:
     uri: str
     names: ModelNames
-    saved: Sequence[str]
-    state: str = "The model is unchanged."
+    saved: Sequence[str]  # the model's entries
+    selected: Selected
 
-    def after_writing(self) -> "Verdict":
-        state = "Only its own load_state_dict could tell, so the model may be partly overwritten."
-        return replace(self, state=state)
-
-    def nothing_matched(self, saved: Sequence[str]) -> MismatchError:
-        if list(saved) == [""]:
+    def nothing_matched(self) -> MismatchError:
+        saved = list(self.selected.tensors)
+        if saved == [""]:
             return MismatchError(
                 f"{self.uri} holds one object, such as a tensor or a pickled module, not a state "
                 "dict. Open it with shardload.load."
@@ -43,11 +41,11 @@ class Verdict:
         closest = listed(nearest(own[0] if own else "", saved)) or "none"
         return MismatchError(
             f"{self.uri}: no saved name matches the model. {hint}; the nearest saved names are "
-            f"{closest}. {self.state} {_USE_PEFT if self._is_adapter() else _USE_PREFIXES}"
+            f"{closest}. {_USE_PEFT if self._is_adapter() else _USE_PREFIXES}"
         )
 
     def require_no_errors(self, errors: Sequence[str], keys: Collection[str]) -> None:
-        """`keys` names the tensors that the errors are about, if that is known."""
+        """`keys` names the tensors that the errors are about, if it is safe to leave them out."""
         if not errors:
             return
         shown = " ".join(printable(" ".join(error.split())[:400]) for error in errors[:4])
@@ -55,25 +53,25 @@ class Verdict:
         advice = "Build it as it was saved."
         if keys and (share := self._share(keys)) < 0.5:
             advice += f" Or pass exclude= and strict=False, {self._leaving(keys, share)}."
-        raise MismatchError(
-            f"{self.uri} does not fit the model: {shown}{more} {self.state} {advice}"
-        )
+        raise MismatchError(f"{self.uri} does not fit the model: {shown}{more} {advice}")
 
     def require_same_names(self, missing: Sequence[str], unexpected: Sequence[str]) -> None:
         problems, advice = [], "Pass strict=False to load the rest."
         if missing:
             closest = listed(nearest(missing[0], unexpected or self.saved))
             problems.append(f"it lacks {listed(missing)} (the nearest saved names are {closest})")
-            if (share := self._share(missing)) < 0.5:
+            if (share := self._share(missing)) < 0.5 or self._is_filtered_out(missing[0]):
                 advice = f"Pass strict=False to load the rest, {self._leaving(missing, share)}."
+            elif self._is_adapter():
+                advice = _USE_PEFT
             else:
                 advice = f"That is {share:.0%} of its values. "
-                advice += _USE_PEFT if self._is_adapter() else _USE_PREFIXES
+                advice += _USE_PREFIXES if unexpected else "Use a checkpoint of the whole model."
         if unexpected:
             problems.append(f"the model has no place for {listed(unexpected)}")
         if problems:
             raise MismatchError(
-                f"{self.uri} does not fit the model: {'; '.join(problems)}. {self.state} {advice}"
+                f"{self.uri} does not fit the model: {'; '.join(problems)}. {advice}"
             )
 
     def require_all_real(self, tensors: Mapping[str, torch.Tensor], written: set[Hashable]) -> None:
@@ -81,32 +79,26 @@ class Verdict:
         if names := [name for own, name in reversed(left.items()) if own not in written]:
             raise MismatchError(
                 f"{self.uri} has no values for {listed(names)}, which would stay uninitialised on "
-                f"'meta'. {self.state} Build those, or the modules that hold them, on a real "
+                f"'meta'. Build those, or the modules that hold them, on a real "
                 "device before loading; to_empty() would leave garbage in them."
             )
 
-    def require_values(self, copies: Iterable[Copy], records: Sequence[Record]) -> None:
-        """A tied tensor is named twice. If the saved values provably differ, one would be lost."""
-        last: dict[Hashable, Copy] = {}
+    def require_values(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
-            name, own = quoted(canonical(copy.key)), placing.identity(copy.destination)
             if copy.source.kind == "meta":
                 raise MismatchError(
-                    f"{self.uri}: {name} was saved from 'meta', so it has no values. {self.state} "
-                    "Use a checkpoint that was saved with the weights on a real device."
+                    f"{self.uri}: {quoted(canonical(copy.key))} was saved from 'meta', so it has "
+                    "no values. Use a checkpoint that was saved with the weights on a real device."
                 )
-            if (other := last.get(own)) and _differ(other.source, copy.source, records):
-                raise MismatchError(
-                    f"{self.uri} has different values for {quoted(canonical(other.key))} and "
-                    f"{name}, which the model ties. {self.state} Untie them, or leave one out "
-                    "with exclude=."
-                )
-            last[own] = copy
+
+    def _is_filtered_out(self, name: str) -> bool:
+        kept = {id(info.node) for info in self.selected.tensors.values()}
+        dropped = (n for n, t in self.selected.manifest.tensors.items() if id(t.node) not in kept)
+        return any(f".{canonical(saved)}".endswith(f".{name}") for saved in dropped)
 
     def _is_adapter(self) -> bool:
-        return bool(self.saved) and all(n.startswith("base_model.model.") for n in self.saved) and (
-            any(".lora_" in name or ".ia3_" in name for name in self.saved)
-        )  # fmt: skip
+        is_wrapped = all(name.startswith("base_model.model.") for name in self.saved)
+        return is_wrapped and any(map(_ADAPTER_NAME.search, self.saved))
 
     def _share(self, names: Iterable[str]) -> float:
         """How much of the model's values these tensors hold."""
@@ -124,18 +116,3 @@ class Verdict:
         if any(getattr(self._own(name), "is_meta", False) for name in names):
             return "once you have given those values on a real device"
         return f"which leaves those, {share:.1%} of its values, as they are now"
-
-
-def _differ(left: TensorInfo, right: TensorInfo, records: Sequence[Record]) -> bool:
-    if left.kind != "dense" or right.kind != "dense":
-        return False
-    ours, theirs = ([piece.view for piece in pieces_of(info.parts[0])] for info in (left, right))
-    return any(
-        (a.dtype, a.region, a.bits) == (b.dtype, b.region, b.bits)
-        and a.offset == 0
-        and a.region.is_contiguous
-        and {records[a.record].nbytes, records[b.record].nbytes}
-        == {a.region.reach * a.dtype.itemsize}
-        and records[a.record].crc != records[b.record].crc
-        for a, b in zip(ours, theirs, strict=False)
-    )

@@ -1,7 +1,7 @@
-"""The model's part of a restore: match and judge it, ask for its tensors, then hand them over."""
+"""The model's part of a restore: match and validate it, ask for its tensors, and hand them over."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,16 +11,28 @@ from shardload._base import torch_internals
 from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
 from shardload._distributed.devices import CPU
-from shardload._model import matching, placing, saved_dtensors, torch_loading
+from shardload._model import (
+    matching,
+    placing,
+    saved_dtensors,
+    text_keys,
+    ties,
+    torch_loading,
+    writable,
+)
+from shardload._model.changes import Changes
 from shardload._model.filling import Filling
-from shardload._model.layout import Layout, Layouts, is_dtensor, is_plain, local_of
+from shardload._model.layout import Layout, Layouts, is_dtensor, is_plain, is_strided, local_of
 from shardload._model.locating import SavedModel
 from shardload._model.matching import Copy
 from shardload._model.names import ModelNames, canonical
-from shardload._model.verdict import Verdict
+from shardload._model.scales import Scales
+from shardload._model.verdict import MatchValidator
 from shardload._types.manifest import TensorInfo
 
 Model = torch.nn.Module | Mapping[str, Any]
+
+_EXCLUDE = "with exclude="
 
 
 class Weights:
@@ -46,7 +58,8 @@ class Weights:
                 live = names.tensors.get(key)
                 self._infos[key] = saved_dtensors.usable(filling.uri, info, live, layouts)
         self._nodes.update((key, info.node) for key, info in self._infos.items() if info)
-        self._verdict = Verdict(filling.uri, names, list(saved.entries))
+        self._validator = MatchValidator(filling.uri, names, list(saved.entries), filling.selected)
+        self._scales = Scales(filling.manifest, names.tensors)
         # Entries beside a bare state dict that the model has no use for, such as "step".
         self.extra: dict[str, Any] = {}
         if isinstance(model, torch.nn.Module):
@@ -54,10 +67,12 @@ class Weights:
             self._match = matching.match_module(model, self._infos, self._versions)
         else:
             self._match = matching.match_tensors(names.tensors, self._infos)
-        self._judge()
+        self._validate()
         self._in_place: list[tuple[Copy, int, Layout]] = []
         self._staged: list[tuple[Copy, int | None, Layout]] = []
+        self._shared: list[Copy] = []  # staged, since they may share memory
         self._request()
+        self._unread_ties = self._request_ties()
 
     def saved_shape(self, tensor: torch.Tensor, key: str | None) -> tuple[int, ...] | None:
         """The shape that loading may give `tensor`, if it can change its shape at all."""
@@ -66,23 +81,38 @@ class Weights:
         info = self._infos.get(key or "")
         return info.shape if info else None
 
-    def _judge(self) -> None:
-        match, verdict = self._match, self._verdict
-        verdict.require_no_errors(list(match.errors.values()), match.errors)
+    def _validate(self) -> None:
+        match, validator, uri = self._match, self._validator, self._filling.uri
         copies = [*match.early, *match.late]
-        if not (copies or match.for_custom_code):
-            raise verdict.nothing_matched(list(self._filling.selected.tensors))
-        verdict.require_values(copies, self._filling.manifest.records)
+        loaded = [*(copy.key for copy in copies), *match.for_custom_code]
+        if match.errors:
+            is_safe = not self._separation(loaded, [*match.missing, *match.errors])
+            validator.require_no_errors([*match.errors.values()], match.errors if is_safe else ())
+        if not loaded:
+            raise validator.nothing_matched()
+        validator.require_values(copies)
+        for key in loaded:
+            if key in self._names.tensors:
+                writable.require_memory(uri, canonical(key), self._names.tensors[key])
         written = {placing.identity(copy.destination) for copy in copies}
         self._excuse(match.missing, match.unexpected, written)
+        self._require_scales(loaded, match.missing)
         if self._strict and not match.may_excuse_names:
             # Custom code may yet fill a tied tensor under its other name.
             tied = self._tied_keys() if match.for_custom_code else ()
             missing = [key for key in match.missing if key not in tied]
-            verdict.require_same_names(*self._as_saved(missing, match.unexpected))
+            validator.require_same_names(*self._as_saved(missing, match.unexpected))
         if not match.has_custom_code:
             written.update(map(placing.identity, match.defaulted))
-            verdict.require_all_real(self._all_tensors(), written)
+            validator.require_all_real(self._all_tensors(), written)
+
+    def _separation(self, loaded: Iterable[str], missing: Collection[str]) -> str | None:
+        infos = {key: info for key in loaded if (info := self._infos[key])}
+        return self._scales.separation(infos, missing)
+
+    def _require_scales(self, loaded: Iterable[str], missing: Collection[str]) -> None:
+        if cause := self._separation(loaded, missing):
+            raise MismatchError(f"{self._filling.uri} {cause}")
 
     def _tied_keys(self) -> set[str]:
         keys = defaultdict(list)
@@ -120,10 +150,11 @@ class Weights:
 
     def _request(self) -> None:
         filling, match = self._filling, self._match
-        # Of the names of a tied tensor, the last one counts.
+        # A tied tensor is read under the last of its names.
         last = {placing.identity(copy.destination): copy.key for copy in match.early}
         early = [c for c in match.early if last[placing.identity(c.destination)] == c.key]
         overlapping = placing.overlapping(copy.destination for copy in early)
+        self._shared = [copy for copy in early if id(copy.destination) in overlapping]
         for copy in early:
             key, destination, source = copy
             layout = self._layouts.of(canonical(key), destination)
@@ -152,35 +183,95 @@ class Weights:
             target = self._filling.add(source, place, source.parts[0].dtype)
         self._staged.append((copy, target, layout))
 
-    def apply(self) -> tuple[list[str], list[str]]:
-        """Call once the tensors are read. Returns the missing and the unexpected names."""
+    def _request_ties(self) -> list[tuple[Copy, int, Copy, int]]:
+        """Refuses a tie whose checksums differ. Returns those to compare once read, by target."""
+        filling, copies = self._filling, [*self._match.early, *self._match.late]
+        last = {placing.identity(copy.destination): copy for copy in copies}
+        targets = {copy.key: target for copy, target, _ in self._in_place}
+
+        def target_of(copy: Copy, layout: Layout) -> int:
+            if copy.key not in targets:
+                on_cpu = replace(layout, device=CPU)
+                targets[copy.key] = filling.add(copy.source, on_cpu, copy.destination.dtype)
+            return targets[copy.key]
+
+        unread = []
+        for copy in copies:
+            if (other := last[placing.identity(copy.destination)]) is copy:
+                continue
+            layout = self._layouts.of(canonical(copy.key), copy.destination)
+            if not (_is_dense(copy.source, layout) and _is_dense(other.source, layout)):
+                continue
+            is_equal = ties.saved_equal(copy.source, other.source, filling.manifest.records)
+            if is_equal is None:
+                unread.append((copy, target_of(copy, layout), other, target_of(other, layout)))
+            elif not is_equal:
+                raise self._contradiction(copy, other)
+        return unread
+
+    def _contradiction(self, copy: Copy, other: Copy | None) -> MismatchError:
+        partner = canonical(other.key) if other else None
+        return ties.contradiction(self._filling.uri, canonical(copy.key), partner, _EXCLUDE)
+
+    def before_read(self, changes: Changes) -> None:
+        if self._filling.job.cache is None and any(
+            not copy.destination.is_meta for copy, _, _ in self._in_place
+        ):
+            self._before_write(changes)
+
+    def _before_write(self, changes: Changes) -> None:
+        changes.model = True
+        for copy in self._match.early:  # each name of a tie may have a counter of its own
+            if is_strided(copy.destination):
+                placing.mark_written(copy.destination)
+
+    def compare_ties(self) -> None:
+        """Call once the tensors are read."""
+        targets = self._filling.targets
+        for copy, at, other, other_at in self._unread_ties:
+            if ties.crc_of(targets[at]) != ties.crc_of(targets[other_at]):
+                raise self._contradiction(copy, other)
+
+    def apply(self, changes: Changes) -> tuple[list[str], list[str]]:
+        """Call once the ties are compared. Returns the missing and the unexpected names."""
+        self._before_write(changes)
         model, match, targets = self._model, self._match, self._filling.targets
         is_cached = self._filling.job.cache is not None
         if is_cached and match.has_custom_code:  # it may write to what it is given
             targets[:] = [target.clone() for target in targets]
-        with torch.no_grad():
-            for (_, destination, _), target, layout in self._in_place:
-                if destination.is_meta:
-                    placing.adopt(destination, targets[target], layout)
-                elif is_cached:
+        for (_, destination, _), target, layout in self._in_place:
+            if destination.is_meta:
+                placing.adopt(destination, targets[target], layout)
+            elif is_cached:
+                with placing.writing_to(destination):
                     local_of(destination).copy_(targets[target])
-                else:  # autograd did not see the bytes arrive
-                    torch.autograd.graph.increment_version(destination)
         builder = self._filling.builder()
         staged = {
             copy.key: builder.build(copy.source.node) if at is None else layout.wrap(targets[at])
             for copy, at, layout in self._staged
         }
+        names = self._as_saved(match.missing, match.unexpected)
         if not isinstance(model, torch.nn.Module):
             for (key, destination, _), _, layout in self._staged:
                 placing.copy_into(destination, staged[key], layout)
         elif match.has_custom_code or staged or match.defaulted:
-            staged.update(builder.build({key: self._nodes[key] for key in match.for_custom_code}))
-            return self._let_torch_load(model, staged, builder.build(self._versions))
+            custom = builder.build({key: self._nodes[key] for key in match.for_custom_code})
+            text_keys.restore_or_warn(self._filling.manifest, custom)
+            names = self._let_torch_load(model, staged | custom, builder.build(self._versions))
         else:
             for module in model.modules():
                 torch_internals.run_load_post_hooks(module)
-        return self._as_saved(match.missing, match.unexpected)
+        if not match.has_custom_code:  # which may change any value
+            self._require_shared_kept(staged)
+        return names
+
+    def _require_shared_kept(self, staged: Mapping[str, torch.Tensor]) -> None:
+        """Tensors may share only some elements, or have them in another order, as a transpose."""
+        for copy in self._shared:
+            if copy.source.kind == "dense" and is_plain(copy.destination):
+                now = local_of(copy.destination)
+                if ties.crc_of(now) != ties.crc_of(local_of(staged[copy.key]).to(now.dtype)):
+                    raise self._contradiction(copy, None)
 
     def _let_torch_load(
         self, model: torch.nn.Module, values: dict[str, Any], versions: dict[str, Any]
@@ -194,14 +285,15 @@ class Weights:
         outcome = torch_loading.load_state_dict(
             model, state, self._layouts, strict=self._strict, spare=spare, excuse=self._excuse
         )
-        verdict = self._verdict.after_writing()
-        verdict.require_no_errors(outcome.errors, ())
+        validator = self._validator
+        validator.require_no_errors(outcome.errors, ())
         if len(self._nodes) == len(self.extra) + len(self._nodes.keys() & outcome.unexpected):
-            raise verdict.nothing_matched(list(self._filling.selected.tensors))
+            raise validator.nothing_matched()
+        self._require_scales(self._nodes.keys() - outcome.unexpected, outcome.missing)
         missing, unexpected = self._as_saved(outcome.missing, outcome.unexpected)
         if self._strict:
-            verdict.require_same_names(missing, unexpected)
-        verdict.require_all_real(self._all_tensors(), set())
+            validator.require_same_names(missing, unexpected)
+        validator.require_all_real(self._all_tensors(), set())
         return missing, unexpected
 
 

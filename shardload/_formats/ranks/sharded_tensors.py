@@ -9,10 +9,8 @@ from shardload._formats.naming import plain_shape, plain_view
 from shardload._formats.pickles.tensors import is_shape, named_dtype
 from shardload._types import mesh_cuts, tree
 from shardload._types.geometry import Box, Shape
-from shardload._types.mesh_cuts import Cut
+from shardload._types.mesh_cuts import Placement, Spec
 from shardload._types.tree import Call, Global, Piece, Tiled, View
-
-_MOST_RUNS = 1 << 16  # that a strided placement may cut one rank's part into
 
 
 def is_sharded_class(node: Any) -> bool:
@@ -86,21 +84,10 @@ def _of_shards(state: Any) -> list[Piece]:
 
 
 def _of_dtensor(shape: Shape, fields: dict[str, Any]) -> list[Piece]:
-    spec = _fields(fields["_spec"])
-    mesh = _fields(spec["mesh"])
-    if mesh["_coordinate_on_dim"] is None:  # the rank is outside the mesh
+    if (spec := _spec(shape, _fields(fields["_spec"]))).coordinate is None:
         return []
-    cuts = _cuts(spec, _mesh_shape(mesh), plain_shape(tuple(mesh["_coordinate_on_dim"])), shape)
-    held = list(map(mesh_cuts.held_runs, shape, cuts))
-    local, expected = _local_view(fields["_local_tensor"]), tuple(map(mesh_cuts.count, held))
-    if 0 in expected and 0 in local.shape:
-        return []
-    if local.shape != expected:
-        raise NotImplementedError(
-            f"has a local shape of {local.shape}, where its placements give {expected}"
-        )
-    pieces = []
-    for box, origin in mesh_cuts.placed_boxes(held):
+    local, pieces = _local_view(fields["_local_tensor"]), []
+    for box, origin in mesh_cuts.local_boxes(spec, local.shape):
         region = local.region.part(Box(origin, box.shape))
         pieces.append(Piece(box, View(local.record, local.dtype, *region, bits=local.bits)))
     return pieces
@@ -121,25 +108,28 @@ def _items(node: Any) -> Any:
     return plain_shape(node) if type(node) is Call else node
 
 
-def _cuts(spec: dict[str, Any], mesh: Shape, coordinate: Shape, shape: Shape) -> list[list[Cut]]:
-    """For each dimension of the tensor, its cuts in the order in which they are made."""
-    may_reorder = spec.get("use_strided_shard_as_shard_order") is not False
-    cuts: list[dict[int, Cut]] = [{} for _ in shape]
-    placed = zip(spec["placements"], mesh, coordinate, strict=True)
-    for axis, (placement, ranks, position) in enumerate(placed):
-        if (kind := placement.func.name) == "Replicate":
-            continue
-        if kind not in ("Shard", "_StridedShard"):
-            raise NotImplementedError(f"has the placement {quoted(kind)}")
-        fields = _fields(placement)
-        factor = fields.get("split_factor", 1)
-        if not (is_shape((factor,)) and factor and position < ranks):
-            raise ValueError("a placement does not fit its mesh")
-        cuts[fields["dim"]][axis] = Cut(ranks, position, factor, may_reorder)
-    if math.prod(cut.split_factor for own in cuts for cut in own.values()) > _MOST_RUNS:
-        raise NotImplementedError(f"is strided into over {_MOST_RUNS} runs")
-    for entry in spec.get("shard_order") or ():
-        dim, axes = entry.args
-        if sorted(axes) == list(cuts[dim]) and all(c.split_factor == 1 for c in cuts[dim].values()):
-            cuts[dim] = {axis: cuts[dim][axis] for axis in axes}
-    return [list(own.values()) for own in cuts]
+def _spec(shape: Shape, fields: dict[str, Any]) -> Spec:
+    mesh = _fields(fields["mesh"])
+    sizes, coordinate = _mesh_shape(mesh), mesh["_coordinate_on_dim"]
+    if coordinate is not None:
+        coordinate = plain_shape(tuple(coordinate))
+        if any(position >= ranks for position, ranks in zip(coordinate, sizes, strict=True)):
+            raise ValueError("a rank does not fit its mesh")
+    return Spec(
+        shape,
+        sizes,
+        coordinate,
+        list(map(_placement, fields["placements"])),
+        dict(entry.args for entry in fields.get("shard_order") or ()),
+        fields.get("use_strided_shard_as_shard_order") is not False,
+    )
+
+
+def _placement(node: Any) -> Placement:
+    if (kind := node.func.name) not in ("Shard", "_StridedShard"):
+        return Placement(kind)
+    fields = _fields(node)
+    factor = fields.get("split_factor", 1)
+    if not (is_shape((factor,)) and factor):
+        raise ValueError("a placement does not fit its mesh")
+    return Placement(kind, fields["dim"], factor)
