@@ -1,10 +1,13 @@
-"""Any fsspec filesystem, through concurrent `cat_file` calls."""
+"""Any fsspec filesystem, through `cat_file` calls."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from fsspec.core import OpenFile
+
 from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._storage.chained import layers
 from shardload._storage.refusal import asked_wait_s
 from shardload._storage.secrets import scrub, shown_uri
 from shardload._storage.store import (
@@ -25,6 +28,13 @@ _VERSION_KEYS = (
     *("LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
 )
 _MISTAKES = (ValueError, TypeError, ImportError, NotImplementedError, AttributeError, KeyError)
+
+
+def _version(fs: Any, info: Mapping[str, Any]) -> str:
+    # An archive's index is read once, and its members' times are often all the same.
+    if isinstance(archive := getattr(fs, "of", None), OpenFile):
+        return _version(archive.fs, archive.fs.info(archive.path))
+    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
 
 
 class FilesystemStore(Store):
@@ -80,16 +90,20 @@ class FilesystemStore(Store):
 
     def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
         with self.translating(path):
-            self.fs.invalidate_cache()
+            self._forget_listings()
             info = self.fs.info(path)
-        if info["type"] == "directory":
-            raise not_found(self.name(path))
-        if info["size"] is None:
-            raise ignores_range(self.name(path))
-        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        file = File(path, self.name(path), int(info["size"]), version)
+            if info["type"] == "directory":
+                raise FileNotFoundError(path)
+            if info["size"] is None:
+                raise ignores_range(self.name(path))
+            file = File(path, self.name(path), int(info["size"]), _version(self.fs, info))
         self.described[file] = info
         return file, b""
+
+    def _forget_listings(self) -> None:
+        for layer in layers(self.fs):  # a wrapper does not pass this on
+            if hasattr(layer, "invalidate_cache"):
+                layer.invalidate_cache()
 
     def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
         try:
@@ -122,11 +136,11 @@ class FilesystemStore(Store):
         if "http" in self.fs.protocol:  # its listing scrapes links out of a page
             return None
         with self.translating(folder):
-            self.fs.invalidate_cache()
+            self._forget_listings()
             entries = self.fs.ls(folder, detail=True)
-        if not entries:
+            paths = [(entry["name"].strip("/"), entry["type"] == "directory") for entry in entries]
+        if not paths:
             raise not_found(self.name(folder))
-        paths = ((entry["name"].strip("/"), entry["type"] == "directory") for entry in entries)
         return [
             path.rpartition("/")[2] + "/" * is_folder
             for path, is_folder in paths

@@ -12,9 +12,8 @@ import fsspec
 
 from shardload._base.config import Config
 from shardload._base.errors import ShardloadError
-from shardload._storage import arrow
+from shardload._storage import arrow, chained, other_filesystems
 from shardload._storage.disk import DiskStore, FileObjectStore
-from shardload._storage.filesystem import FilesystemStore
 from shardload._storage.secrets import scrub, shown_uri
 from shardload._storage.store import Store, Transient
 from shardload._storage.transport import Transport
@@ -52,12 +51,12 @@ class Location:
             return cls("arrow", uri.path, arrow_filesystem=uri.filesystem)
         if hasattr(uri, "storage_options"):  # a universal_pathlib path
             return cls.of(str(uri), {**uri.storage_options, **(storage_options or {})})
-        text = os.fsdecode(uri)
+        text, options = chained.without_caches(os.fsdecode(uri), storage_options or {})
         scheme, separator, rest = text.partition("://")
         if not separator or scheme.lower() in ("file", "local"):
             # Absolute, because workers run in other directories.
             return cls("file", os.path.abspath(os.path.expanduser(rest if separator else text)))
-        return cls(scheme.lower(), f"{scheme.lower()}://{rest}", dict(storage_options or {}))
+        return cls(scheme.lower(), f"{scheme.lower()}://{rest}", options)
 
     @classmethod
     def _of_handle(cls, handle: Any) -> "Location":
@@ -82,19 +81,25 @@ class Location:
             return ""
         if self.scheme in _CLOUDS:
             return self.uri.partition("://")[2].rstrip("/")
-        if self.scheme in ("file", "arrow", "http", "https"):
+        if not self.is_parsed_by_fsspec:
             return self.uri
         return fsspec.url_to_fs(self.uri, **self.options)[1]
+
+    @property
+    def is_parsed_by_fsspec(self) -> bool:
+        """Whether the URI may name a host or an account, and "::" in it makes a chain."""
+        return self.scheme not in ("file", "handle", "arrow", "http", "https", *_CLOUDS)
 
     @property
     def realm(self) -> str:
         """What tells apart two stores that have objects of the same name."""
         client = self.options.get("client_kwargs") or {}
         named = self.options.get("endpoint_url") or client.get("endpoint_url")
-        return f"{named} {self.uri if '::' in self.uri or '?' in self.uri else self.scheme}"
+        return f"{named} {self.uri if self.is_parsed_by_fsspec or '?' in self.uri else self.scheme}"
 
     def child(self, name: str) -> "Location":
-        return replace(self, uri=posixpath.join(self.uri, name))
+        first, *rest = self.uri.split("::") if self.is_parsed_by_fsspec else [self.uri]
+        return replace(self, uri="::".join([posixpath.join(first, name), *rest]))
 
     def connect(self, config: Config) -> Store:
         try:
@@ -116,7 +121,7 @@ class Location:
             from fsspec.implementations.arrow import ArrowFSWrapper
 
             fs = ArrowFSWrapper(self.arrow_filesystem, skip_instance_cache=True)
-            return FilesystemStore(fs, self.uri, {}, seekable=True)
+            return other_filesystems.connect(fs, self.uri, {}, seekable=True)
         if self.scheme in _CLOUDS:
             module, package = _CLOUDS[self.scheme]
             try:
@@ -132,4 +137,4 @@ class Location:
             fs = fsspec.filesystem(self.scheme, **{"encoded": "%" in self.uri, **options})
         else:
             fs, _ = fsspec.url_to_fs(self.uri, **options)
-        return FilesystemStore(fs, self.uri, options)
+        return other_filesystems.connect(fs, self.uri, options)
