@@ -1,6 +1,7 @@
 """`shardload export` into a real S3 server."""
 
 import json
+from functools import partial
 
 import pytest
 import s3fs
@@ -59,3 +60,14 @@ def test_a_refusal_shows_no_secret(minio, tmp_path):
     done = run(minio | {"secret": "not-the-secret"}, "export", tmp_path / "x.pt", "s3://bucket/no")
     assert (done.exit_code, "cannot be written" in done.stderr) == (1, True)
     assert "not-the-secret" not in done.output
+
+
+def test_all_parts_but_the_last_are_equal_as_r2_demands(minio):
+    options = minio | {"default_block_size": 5 << 20}
+    blocks = [bytes(size << 20) for size in (6, 8, 3)]
+    Destination(Location.of("s3://bucket/equal", options)).create("x", blocks)
+    head = partial(
+        s3fs.S3FileSystem(**minio).call_s3, "head_object", Bucket="bucket", Key="equal/x"
+    )
+    count = head(PartNumber=1)["PartsCount"]
+    assert [head(PartNumber=n + 1)["ContentLength"] >> 20 for n in range(count)] == [5, 5, 5, 2]

@@ -7,11 +7,25 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
+from fsspec.spec import AbstractBufferedFile
 
 from shardload._base.errors import ShardloadError
 from shardload._base.text import printable
 from shardload._storage.location import Location
 from shardload._storage.secrets import scrub
+
+
+def _filesystem(location: Location) -> tuple[Any, str]:
+    if location.is_parsed_by_fsspec:
+        return fsspec.url_to_fs(location.uri, **location.options)
+    # R2 wants all parts but the last to be equal.
+    defaults = {"fixed_upload_size": True} if location.scheme in ("s3", "s3a") else {}
+    return fsspec.filesystem(location.scheme, **{**defaults, **location.options}), location.path
+
+
+def _is_written_in_place(file: Any) -> bool:
+    """Whether what was written shows already, as in a zonal GCS bucket once its writer is open."""
+    return not isinstance(file, AbstractBufferedFile) or getattr(file, "aaow", None) is not None
 
 
 class Destination:
@@ -22,8 +36,7 @@ class Destination:
         self._is_local = location.scheme == "file"
         self._created: list[str] = []
         with self._translating(self.name):
-            self._fs = fsspec.filesystem(location.scheme, **location.options)
-            self._path = location.path
+            self._fs, self._path = _filesystem(location)
 
     def names(self) -> list[str]:
         """What is in the folder already."""
@@ -68,9 +81,11 @@ class Destination:
         return open(path, "xb")
 
     def _abandon(self, file: Any, path: str) -> None:
-        if self._is_local:
-            os.unlink(path)
-            file.close()
+        if _is_written_in_place(file):
+            try:
+                file.close()
+            finally:
+                self._fs.rm_file(path)
         else:
             file.closed = True  # or collecting it would upload what it holds
             file.discard()
