@@ -16,6 +16,7 @@ from shardload._storage.location import Location
 from shardload._storage.signed import SignedStore
 from tests.support import samples
 from tests.support.aws import Aws
+from tests.support.bucket import Kept, patient
 from tests.support.compare import assert_same
 
 STATE = {"w": torch.arange(300_000.0)}
@@ -204,3 +205,26 @@ def test_a_ray_train_checkpoint_is_read_pinned(kind, bucket):
     replace = once_under_way(lambda: bucket.put("run/x.pt", {"w": -STATE["w"]}))
     with pytest.raises(shardload.SourceChangedError):
         shardload.load(checkpoint, checksum=False, config=Config(**IN_STEPS), progress=replace)
+
+
+@both_transports
+def test_a_store_that_answers_a_listing_of_parts_with_the_object(transport, bucket):
+    def ignore_attributes(request):
+        request.query.pop("attributes", None)
+
+    size = samples.write("safetensors", bucket.folder, STATE).stat().st_size
+    bucket.keep_checksums("CRC32", 500_000)
+    config, where = patient(transport=transport), bucket.at("model.safetensors")
+    bucket.intercept, reports = ignore_attributes, []
+    assert_same(shardload.load(**where, config=config, on_report=reports.append), STATE)
+    assert (reports[0].checksum, reports[0].retries) == ("verified", 0)
+    assert bucket.take_counts()["bytes"] < 2 * size
+
+
+@both_transports
+@pytest.mark.parametrize("kind", ["MD5", "XXHASH64", "XXHASH3", "XXHASH128"])
+def test_a_checksum_that_cannot_be_checked_is_named(kind, transport, bucket):
+    path = samples.write("safetensors", bucket.folder, STATE)
+    bucket.kept[path] = Kept(kind, "AAAAAAAAAAA=", [])
+    report = shardload.verify(**bucket.at(path.name), config=Config(transport=transport))
+    assert f"S3 keeps its {kind}," in report.unchecked[0]

@@ -59,7 +59,7 @@ def authority(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def names(monkeypatch, authority):
     for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name in ("SSL_CERT_DIR", "AWS_CA_BUNDLE"):
+        if name.lower().endswith("_proxy") or name.endswith(("SSL_CERT_DIR", "_CA_BUNDLE")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SSL_CERT_FILE", authority.path)
     resolve(monkeypatch, known := {HOST: ADDRESSES[:1]})
@@ -200,6 +200,33 @@ def test_a_bundle_that_cannot_be_read_is_named(content, front, tmp_path):
     assert_nothing_left(front.port)
 
 
+@pytest.mark.parametrize("kind", ["auto", "fsspec"])
+def test_s3_trusts_the_bundle_that_botocore_does(kind, serve, bucket, tmp_path, monkeypatch):
+    stranger = trustme.CA()
+    stranger.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    endpoint = f"https://127.0.0.1:{serve(stranger.issue_cert('127.0.0.1')).port}"
+    options = bucket.storage_options("s3") | {"endpoint_url": endpoint}
+    config = Config(transport=kind)
+    assert_same(shardload.load("s3://bucket/x.pt", storage_options=options, config=config), state())
+
+
+@both
+def test_a_plain_openssl_ca_is_trusted_under_python_3_13s_defaults(serve, tmp_path, monkeypatch):
+    def strict(**options):
+        context = usual(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    usual, certificate, key = ssl.create_default_context, tmp_path / "ca.pem", tmp_path / "ca.key"
+    monkeypatch.setattr(ssl, "create_default_context", strict)
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=ca"]
+    subprocess.run([*command, "-out", certificate, "-keyout", key], check=True)
+    front = serve(trustme.CA.from_pem(certificate.read_bytes(), key.read_bytes()).issue_cert(HOST))
+    with contextlib.closing(Transport(str(certificate))) as transport:
+        fetch(transport, front.url)
+
+
 def test_an_empty_bundle_setting_does_not_turn_the_checks_off():
     assert tls.Trust.of("").checks
 
@@ -250,6 +277,18 @@ def test_a_proxy_that_refuses_is_named(front, proxy, names, monkeypatch):
     monkeypatch.setenv("no_proxy", ".store.test")
     names[HOST] = ADDRESSES
     assert_same(load(front)[0], state())
+
+
+@pytest.mark.parametrize("store", ["http", "https"])
+@pytest.mark.parametrize("scheme", ["https", "socks5", "socks5h", "socks4"])
+def test_a_proxy_of_another_kind_is_refused_before_it_hears_a_password(
+    scheme, store, proxy, transport, monkeypatch
+):
+    monkeypatch.setenv(f"{store}_proxy", f"{scheme}://me:sesame@127.0.0.1:{proxy.port}")
+    proxy.status = 407
+    with pytest.raises(shardload.ShardloadError, match=f"is a {scheme}:// one") as caught:
+        transport.get(f"{store}://{HOST}/bucket/blob", {}, 5)
+    assert (proxy.connections, "sesame" in str(caught.value)) == ({}, False)
 
 
 @both
@@ -309,6 +348,15 @@ def test_bodies_without_a_length(framing, serve, transport):
         fetch(transport, front.url, 100_000)
         with pytest.raises(Transient):
             fetch(transport, front.url, 100_001)
+
+
+@both
+def test_a_reply_with_half_its_headers_is_worth_another_try(serve, transport):
+    head = b'HTTP/1.1 206 Partial Content\r\nContent-Length: 2\r\nETag: "v1"\r\n\r\n'
+    malformed = head.replace(b"Length:", b"Length;") + b"ab"
+    for answer in (head[:14], head[:30], head[:-8], head[:-2], malformed):
+        with answering(answer) as port, pytest.raises(Transient, match="header"):
+            transport.get(serve(port=port).url, {}, 5)
 
 
 def test_bytes_after_the_stated_length_are_not_data(serve, transport):

@@ -9,6 +9,7 @@ import select
 import socket
 import time
 from collections.abc import Mapping
+from email.errors import MissingHeaderBodySeparatorDefect
 from typing import Any, NamedTuple
 
 from shardload._storage import tls
@@ -44,6 +45,7 @@ class Connection:
         self._sock = socket.socket(address.family, socket.SOCK_STREAM)
         self.stream = Stream(self._sock)
         self._wake_bytes = 1
+        self._has_ended = False
         self._poller = select.poll()
         self._sock.setblocking(False)
         self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -76,6 +78,11 @@ class Connection:
         client.request(method, target, headers=headers)
         response = http.client.HTTPResponse(self, method=method)  # type: ignore[arg-type]
         response.begin()
+        # http.client takes either for the end of the headers, and drops the rest of them.
+        if self._has_ended:
+            raise OSError(errno.EPROTO, "the reply was cut inside its headers")
+        if any(isinstance(d, MissingHeaderBodySeparatorDefect) for d in response.headers.defects):
+            raise OSError(errno.EPROTO, "the reply has a malformed header")
         return response
 
     def sendall(self, data: bytes) -> None:
@@ -89,6 +96,7 @@ class Connection:
     def receive_some(self, buffer: memoryview) -> int:
         while not (count := self.stream.receive(buffer)) and self.stream.blocked_on:
             self._wait(self.stream.blocked_on)
+        self._has_ended = not count
         return count
 
     def is_ready(self, event: int, nbytes: int = 1) -> bool:

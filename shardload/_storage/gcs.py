@@ -3,7 +3,6 @@
 A bearer token, not a signed URL: signing needs a private key, which most credentials lack.
 """
 
-import base64
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +17,7 @@ from shardload._storage.refusal import Refusal
 from shardload._storage.signed import SignedStore
 from shardload._storage.store import NoChecksum, Store, Transient, denied, not_found
 from shardload._storage.transport import Transport
-from shardload._storage.web import Request
+from shardload._storage.web import Request, google_checksum
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
@@ -43,7 +42,9 @@ class _SdkStore(FilesystemStore):
                 info = self.fs.info(file.path, generation=file.version or None)
         if not info.get("crc32c") or str(info.get("generation")) != file.version:
             raise NoChecksum("GCS gives none for this generation")
-        return StoredChecksum.whole("GCS", "CRC-32C", file.size, base64.b64decode(info["crc32c"]))
+        if not (found := google_checksum(file, f"crc32c={info['crc32c']}")):
+            raise NoChecksum("the store's CRC-32C is malformed")
+        return found
 
     def translate(self, name: str, error: Exception) -> Exception:
         # gcsfs turns every failure to refresh a token into a 401.

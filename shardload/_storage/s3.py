@@ -1,6 +1,7 @@
 """S3 and its look-alikes: botocore signs a request, and our transport makes it."""
 
 import html
+import os
 import re
 import threading
 from collections.abc import Mapping
@@ -116,6 +117,8 @@ class _SdkStore(FilesystemStore):
 
     def _head(self, path: str, **mode: str) -> File:
         head = self.call(path, "head_object", **mode)
+        if "ContentLength" not in head:
+            raise Transient("the store did not give the object's size")
         file = File(path, self.name(path), head["ContentLength"], head.get("ETag", ""))
         if mode:
             self.described[file] = head["ResponseMetadata"]["HTTPHeaders"]
@@ -129,6 +132,8 @@ class _SdkStore(FilesystemStore):
                 raise NoChecksum("the store refuses to be asked for one") from None
             if now != file:
                 raise changed(file)
+        with self.translating(file.path):
+            s3_checksums.guard_listing(self.fs.s3.meta.events)
         return s3_checksums.from_headers(file, self.described[file], partial(self.call, file.path))
 
     def fetch(self, file: File, start: int, stop: int) -> bytes:
@@ -155,8 +160,9 @@ class _SignedStore(SignedStore):
         with sdk.translating(uri):
             sdk.fs.connect()
         verify = (options.get("client_kwargs") or {}).get("verify")
-        if verify is None:
-            verify = sdk.fs.session.get_config_variable("ca_bundle") or True
+        if verify is None:  # in botocore's order
+            bundle = sdk.fs.session.get_config_variable("ca_bundle")
+            verify = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or True
         verify = verify if isinstance(verify, bool) else str(verify)
         super().__init__(sdk, Transport(verify, options["config_kwargs"].get("proxies")))
 

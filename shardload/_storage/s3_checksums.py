@@ -21,6 +21,7 @@ _ALGORITHMS = {
     "SHA1": "SHA-1",
     "SHA512": "SHA-512",
 }
+_NOT_CHECKED = ("MD5", "XXHASH64", "XXHASH3", "XXHASH128")
 _MOST_PARTS = 10_000  # S3's own limit
 _PARALLEL_REQUESTS = 32
 
@@ -29,11 +30,29 @@ Call = Callable[..., Mapping[str, Any]]
 _Parts = list[tuple[int, str | None]]  # each one's size and checksum
 
 
+def guard_listing(events: Any) -> None:
+    """Some look-alikes ignore `?attributes`, and send the object. Have them send one byte of it."""
+    events.register("before-send.s3.GetObjectAttributes", _ask_for_a_byte, f"{__name__}.ask")
+    events.register("before-parse.s3.GetObjectAttributes", _refuse_a_range, f"{__name__}.refuse")
+
+
+def _ask_for_a_byte(request: Any, **_: Any) -> None:
+    request.headers["Range"] = "bytes=0-0"
+
+
+def _refuse_a_range(response_dict: Mapping[str, Any], **_: Any) -> None:
+    if response_dict["status_code"] == 206:
+        raise ShardloadError("the store does not list an object's parts")
+
+
 def from_headers(file: File, headers: Mapping[str, str], call: Call) -> StoredChecksum:
     """`headers`, in lower case, answered a request for all of `file` in checksum mode."""
-    kind = next((k for k in _ALGORITHMS if f"x-amz-checksum-{k.lower()}" in headers), None)
+    known = (*_ALGORITHMS, *_NOT_CHECKED)
+    kind = next((k for k in known if f"x-amz-checksum-{k.lower()}" in headers), None)
     if kind is None:
         raise NoChecksum("it was uploaded without one")
+    if kind in _NOT_CHECKED:
+        raise NoChecksum(f"S3 keeps its {kind}, and only a CRC or a SHA can be checked")
     algorithm = _ALGORITHMS[kind]
     encoded, _, count = headers[f"x-amz-checksum-{kind.lower()}"].partition("-")
     stored = _decoded(algorithm, encoded)
@@ -68,7 +87,7 @@ def _listed_parts(file: File, field: str, count: int, call: Call) -> _Parts:
         _require_pinned(file, answer)
         if not (page := answer.get("ObjectParts", {}).get("Parts")):
             break
-        parts += ((part["Size"], part.get(field)) for part in page)
+        parts += ((part.get("Size", 0), part.get(field)) for part in page)
     return parts
 
 
@@ -76,7 +95,7 @@ def _parts_one_by_one(file: File, field: str, count: int, call: Call) -> _Parts:
     def describe(number: int) -> tuple[int, str | None]:
         answer = call("head_object", PartNumber=number, ChecksumMode="ENABLED")
         _require_pinned(file, answer)
-        return answer["ContentLength"], answer.get(field)
+        return answer.get("ContentLength", 0), answer.get(field)
 
     pool = ThreadPoolExecutor(_PARALLEL_REQUESTS, thread_name_prefix="shardload")
     try:

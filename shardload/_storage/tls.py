@@ -64,13 +64,16 @@ def wrapper(verify: bool | str) -> Wrap:
 
 
 def _python_defaults() -> ssl.SSLContext:
-    return ssl.create_default_context(capath=os.devnull)  # trusting nothing so far
+    context = ssl.create_default_context(capath=os.devnull)  # trusting nothing so far
+    # Python 3.13 sets it. botocore and curl do not, and it refuses a CA from `openssl req -x509`.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def _unreadable(path: str) -> ShardloadError:
     return ShardloadError(
         f"the CA bundle {printable(path)} is missing, or holds no certificate in PEM format. "
-        "Check SSL_CERT_FILE, AWS_CA_BUNDLE and the `verify` option."
+        "Check SSL_CERT_FILE, AWS_CA_BUNDLE, REQUESTS_CA_BUNDLE and the `verify` option."
     )
 
 
@@ -91,7 +94,7 @@ def _python_context(trust: Trust) -> ssl.SSLContext:
 
 @functools.cache
 def _libssl_context(trust: Trust) -> int:
-    """An SSL_CTX as strict as this Python's default. It lives as long as the process."""
+    """An SSL_CTX with the settings of `_python_defaults`. It lives as long as the process."""
     library, defaults = libssl.load(), _python_defaults()
     assert library
     context: int = _made(library.SSL_CTX_new(library.TLS_client_method()))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from shardload._base.errors import ShardloadError
+from shardload._base.text import printable
 from shardload._storage.connection import DEFAULT_PORTS, READ_AHEAD_BYTES, Connection, Endpoint
 from shardload._storage.pool import NETWORK_ERRORS, Pool, Proxy
 from shardload._storage.store import Body, Stalled, Transient
@@ -87,6 +88,12 @@ class Transport:
         if not url:
             return None
         parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme != "http":  # it would be sent its password, and the request, in the clear
+            raise ShardloadError(
+                f"the proxy for {host} is a {printable(parts.scheme)}:// one, and only http:// "
+                "proxies are supported (HTTPS goes through them encrypted). Name such a proxy in "
+                f"{scheme.upper()}_PROXY or the options, or list the host in NO_PROXY."
+            )
         return Proxy(_endpoint(parts), _basic_auth("Proxy-Authorization", parts))
 
     @property

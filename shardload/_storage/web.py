@@ -91,9 +91,8 @@ class WebStore(Store):
     def note_checksum(self, file: File, reply: Reply, *, ranged: bool) -> None:
         """Keep what the reply that pinned `file` says of its checksum."""
         # GCS sends that of the whole object with any range, through a public or signed URL too.
-        if found := _GOOGLE_CRC.search(",".join(reply.headers.get_all("x-goog-hash", []))):
-            digest = base64.b64decode(found[1])
-            self._checksums[file] = StoredChecksum.whole("GCS", "CRC-32C", file.size, digest)
+        if found := google_checksum(file, ",".join(reply.headers.get_all("x-goog-hash", []))):
+            self._checksums[file] = found
 
     def checksum(self, file: File) -> StoredChecksum:
         return self._checksums.get(file) or super().checksum(file)
@@ -270,6 +269,13 @@ def _follow(request: Request, location: str) -> Request:
         )
     # Credentials go only to the host that they were given for.
     return Request(url, request.headers if new[:2] == old[:2] else {})
+
+
+def google_checksum(file: File, hashes: str) -> StoredChecksum | None:
+    """`hashes` is spelled as in `x-goog-hash`."""
+    if not (found := _GOOGLE_CRC.search(hashes)):
+        return None
+    return StoredChecksum.whole("GCS", "CRC-32C", file.size, base64.b64decode(found[1]))
 
 
 def ignores_range(name: str) -> ShardloadError:
