@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # For this environment only. The package itself takes any torch from 2.11 on.
 TORCH := torch==2.13.0
+OLDEST_TORCH := torch==2.11.0
+OLDEST_VENV ?= $(VENV)-oldest
 DEEPSPEED := deepspeed==0.20.3
 DEEPSPEED_VENV ?= $(VENV)-deepspeed
 VLLM := vllm==0.35.0 xgrammar==0.2.9
@@ -13,20 +15,25 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
-.PHONY: demo test test-manual test-deepspeed test-vllm lint bench fuzz mutate chaos
+.PHONY: demo test test-manual test-oldest test-deepspeed test-vllm lint bench fuzz mutate chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
 
 # Compiled first: where PYTHONDONTWRITEBYTECODE is set, each worker and rank would compile it anew.
-PYTEST := $(BIN)/python -m compileall -q shardload && \
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+PYTEST = $(1)/bin/python -m compileall -q shardload && \
+	$(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
 
 test: $(VENV)/.with-test
-	$(PYTEST) -m "not manual" $(ARGS)
+	$(call PYTEST,$(VENV)) -m "not manual" $(ARGS)
 
 test-manual: $(VENV)/.with-test
-	$(PYTEST) -m manual $(ARGS)
+	$(call PYTEST,$(VENV)) -m manual $(ARGS)
+
+test-oldest: $(OLDEST_VENV)/.installed
+	$(call PYTEST,$(OLDEST_VENV)) -m "not manual" tests $(ARGS)
+	OTHER_PYTHON=$(BIN)/python $(OLDEST_VENV)/bin/python -m pytest hosts/other_torch
+	OTHER_PYTHON=$(OLDEST_VENV)/bin/python $(BIN)/python -m pytest hosts/other_torch
 
 test-deepspeed: $(DEEPSPEED_VENV)/.installed
 	$(DEEPSPEED_VENV)/bin/python -m pytest hosts/deepspeed $(ARGS)
@@ -64,19 +71,27 @@ $(VENV)/.with-%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[$*]"
 	touch $@
 
-# Apart, so that the other tests show that DeepSpeed is not needed. It borrows the main one's torch.
-$(DEEPSPEED_VENV)/.installed: $(VENV)/.with-test
-	$(BIN)/python -m venv $(DEEPSPEED_VENV)
+# An environment that borrows from the main one whatever it does not hold itself.
+define BORROWING_VENV
+	$(BIN)/python -m venv $(@D)
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
-		> "$$(echo $(DEEPSPEED_VENV)/lib/python*/site-packages)/main.pth"
-	DS_ACCELERATOR=cpu $(DEEPSPEED_VENV)/bin/python -m pip install --quiet $(TORCH) $(DEEPSPEED)
+		> "$$(echo $(@D)/lib/python*/site-packages)/main.pth"
+endef
+
+$(OLDEST_VENV)/.installed: $(VENV)/.with-test
+	$(BORROWING_VENV)
+	$(@D)/bin/python -m pip install --quiet $(OLDEST_TORCH)
 	touch $@
 
-# Apart, since vLLM needs an older Transformers. It borrows the main one's torch too.
+# Apart, so that the other tests show that DeepSpeed is not needed.
+$(DEEPSPEED_VENV)/.installed: $(VENV)/.with-test
+	$(BORROWING_VENV)
+	DS_ACCELERATOR=cpu $(@D)/bin/python -m pip install --quiet $(TORCH) $(DEEPSPEED)
+	touch $@
+
+# Apart, since vLLM needs an older Transformers.
 $(VLLM_VENV)/.installed: $(VENV)/.with-test hosts/vllm/requirements.txt
-	$(BIN)/python -m venv $(VLLM_VENV)
-	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
-		> "$$(echo $(VLLM_VENV)/lib/python*/site-packages)/main.pth"
-	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile $(TORCH) -r hosts/vllm/requirements.txt
-	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-deps $(VLLM)
+	$(BORROWING_VENV)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) -r hosts/vllm/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps $(VLLM)
 	touch $@
