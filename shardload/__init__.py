@@ -17,40 +17,52 @@ from shardload._base.errors import (
 )
 
 if TYPE_CHECKING:
+    from shardload._api.block_diff import ValueDiff
+    from shardload._api.diff import DiffResult, TensorDiff, diff
+    from shardload._api.export import ExportResult, export
     from shardload._api.inspect import inspect, plan
     from shardload._api.load import load
     from shardload._api.load_distributed import load_distributed
     from shardload._api.load_into import load_into
     from shardload._api.load_shard import load_shard
-    from shardload._api.stream import stream
+    from shardload._api.stream import TensorStream, stream
     from shardload._api.verify import verify
     from shardload._base.config import Config
     from shardload._engine.cache import TensorCache
-    from shardload._engine.report import Report
+    from shardload._engine.report import RankReport, Report
     from shardload._engine.shard import Shard
     from shardload._model.restoration import Restored
     from shardload._planning.plan import Plan
     from shardload._ray.checkpoint import DistributedCheckpoint
-    from shardload._types.manifest import Manifest
+    from shardload._types.manifest import Manifest, TensorInfo
 
 __all__ = [
     "Config",
     "CorruptCheckpointError",
+    "DiffResult",
     "DistributedCheckpoint",
+    "ExportResult",
     "IncompleteLoadError",
     "LimitError",
     "Manifest",
     "MismatchError",
     "Plan",
+    "RankReport",
     "Report",
     "Restored",
     "Shard",
     "ShardloadError",
     "SourceChangedError",
     "TensorCache",
+    "TensorDiff",
+    "TensorInfo",
+    "TensorStream",
     "UnsafeCheckpointError",
     "UnsupportedFormatError",
+    "ValueDiff",
     "WorldError",
+    "diff",
+    "export",
     "inspect",
     "load",
     "load_distributed",
@@ -64,13 +76,22 @@ __all__ = [
 # Imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
     "Config": "_base.config",
+    "DiffResult": "_api.diff",
     "DistributedCheckpoint": "_ray.checkpoint",
+    "ExportResult": "_api.export",
     "Manifest": "_types.manifest",
     "Plan": "_planning.plan",
+    "RankReport": "_engine.report",
     "Report": "_engine.report",
     "Restored": "_model.restoration",
     "Shard": "_engine.shard",
     "TensorCache": "_engine.cache",
+    "TensorDiff": "_api.diff",
+    "TensorInfo": "_types.manifest",
+    "TensorStream": "_api.stream",
+    "ValueDiff": "_api.block_diff",
+    "diff": "_api.diff",
+    "export": "_api.export",
     "inspect": "_api.inspect",
     "load": "_api.load",
     "load_distributed": "_api.load_distributed",

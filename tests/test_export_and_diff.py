@@ -1,8 +1,10 @@
-"""`shardload export` and `shardload diff`."""
+"""`export` and `diff`, as commands and as functions."""
 
 import argparse
+import io
 import json
 import os
+import warnings
 
 import pytest
 import safetensors.torch
@@ -10,8 +12,9 @@ import torch
 from typer.testing import CliRunner
 
 import shardload
-from shardload._cli import values
+from shardload._api import bare_values
 from shardload._cli.app import app
+from shardload._formats import hf_shards
 from shardload._storage.destination import Destination
 from shardload._storage.location import Location
 from tests.support import samples
@@ -52,7 +55,7 @@ def saved(tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(values, "_BLOCK_ELEMENTS", 50)
+    monkeypatch.setattr(bare_values, "_BLOCK_ELEMENTS", 50)
 
 
 @pytest.mark.parametrize("kind", samples.FORMATS)
@@ -241,3 +244,234 @@ def test_diff_exits_with_2_on_trouble(saved, tmp_path):
     assert run("diff", path, tmp_path / "absent.pt").exit_code == 2
     code, error = as_json("diff", path, tmp_path / "b.pt")
     assert (code, error["error"]) == (2, "CorruptCheckpointError")
+
+
+def test_the_functions_give_what_the_commands_print(saved, tmp_path):
+    a, b = saved("a.pt", weights() | {"step": 1}), saved("b.pt", {"a.bias": torch.ones(7)})
+    done = shardload.export(a, tmp_path / "out", max_shard_size=1000).to_dict()
+    printed = as_json("export", a, tmp_path / "again", "--max-shard-size", "1KB")[1]
+    assert printed == done | {"folder": str(tmp_path / "again")}
+    found = shardload.diff(a, b)
+    assert found.to_dict() == as_json("diff", a, b)[1]
+    [change] = found.different
+    assert (change.dtype, change.values.first_at) == ((torch.float16, torch.float32), (0,))
+
+
+def test_the_functions_take_open_files_and_act_alone_in_a_process_group(saved, tmp_path):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    data = saved("x.pt", weights()).read_bytes()
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        shardload.export(io.BytesIO(data), tmp_path / "out")
+        assert shardload.diff(io.BytesIO(data), tmp_path / "out").same == 4
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same(with_safetensors(tmp_path / "out"), weights())
+
+
+@pytest.mark.parametrize("state", [{"epoch": 3}, {"weight": torch.empty(0)}])
+def test_neither_succeeds_without_values(state, saved, tmp_path):
+    path = saved("x.pt", state)
+    assert (run("diff", path, path).exit_code, run("export", path, tmp_path / "o").exit_code) == (
+        2,
+        1,
+    )
+    assert not (tmp_path / "o").exists()
+
+
+def test_both_say_when_they_get_one_part_of_a_checkpoint(tmp_path):
+    part = samples.write("safetensors-shards", tmp_path / "in") / "model-00001-of-00002.safetensors"
+    said = shardload.inspect(part).part_of
+    assert said in run("export", part, tmp_path / "out").stderr
+    assert as_json("diff", tmp_path / "out", part)[1]["part_of"] == [None, said]
+    with pytest.warns(UserWarning, match="one file of"):
+        shardload.diff(part, tmp_path / "out")
+
+
+def test_a_folder_is_never_taken_in_part(tmp_path):
+    """Accelerate saves a second model so."""
+    samples.write("safetensors", folder := tmp_path / "in")
+    safetensors.torch.save_file(weights(), folder / "model_1.safetensors")
+    for done in (run("diff", folder, folder), run("export", folder, tmp_path / "out")):
+        assert (done.exit_code > 0, "model_1.safetensors" in done.stderr) == (True, True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_cast_export_leaves_codes_and_scales_as_saved(saved, tmp_path):
+    kept = {"0.weight": torch.rand(4, 4).to(torch.float8_e4m3fn), "0.weight_scale": torch.rand(1)}
+    source = saved("x.pt", {"model": kept | {"0.bias": (bias := torch.rand(4).half())}})
+    done = shardload.export(source, tmp_path / "out", strip_prefix="model.", dtype=torch.bfloat16)
+    assert done.not_cast == list(kept)
+    assert_same(with_safetensors(tmp_path / "out"), by_name(kept | {"0.bias": bias.bfloat16()}))
+
+
+def test_what_was_set_on_a_tensor_is_not_dropped_in_silence(saved, tmp_path):
+    weight, codes = torch.ones(2), torch.ones(2, dtype=torch.int8)
+    weight.gain, codes.scale = 0.5, torch.ones(1)
+    source = saved("x.pt", {"weight": weight, "codes": codes})
+    with pytest.raises(shardload.UnsupportedFormatError, match="quantized codes"):
+        shardload.export(source, tmp_path / "out")
+    assert shardload.export(source, tmp_path / "out", exclude="codes").left_out == ["weight.gain"]
+
+
+def test_a_cast_keeps_what_transformers_keeps(tmp_path):
+    import transformers
+
+    config = transformers.DeepseekV3Config(
+        vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, n_group=1,
+        num_attention_heads=2, num_key_value_heads=2, q_lora_rank=4, kv_lora_rank=4, topk_group=1,
+        moe_intermediate_size=4, n_routed_experts=2, num_experts_per_tok=1, first_k_dense_replace=0,
+    )  # fmt: skip
+    model, bias = transformers.DeepseekV3ForCausalLM(config), "gate.e_score_correction_bias"
+    model.state_dict()[f"model.layers.0.mlp.{bias}"].fill_(5.001)
+    model.save_pretrained(tmp_path / "in")
+    seed = torch.get_rng_state()
+    done = shardload.export(tmp_path / "in", tmp_path / "out", dtype=torch.bfloat16)
+    assert (done.may_need_float32, torch.equal(seed, torch.get_rng_state())) == ([], True)
+    want, got = (
+        type(model).from_pretrained(tmp_path / name, dtype=torch.bfloat16).state_dict()
+        for name in ("in", "out")
+    )
+    assert_same(got, want, layout=False)
+    assert set(done.not_cast) == {n for n, t in want.items() if t.dtype == torch.float32}
+
+    (tmp_path / "in/config.json").write_text('{"model_type": "ours"}')
+    said = run("export", tmp_path / "in", tmp_path / "blind", "--dtype", "bfloat16").stderr
+    assert bias in said
+    assert "no model of type 'ours'" in said
+
+
+def test_a_cast_names_what_overflows(saved, tmp_path):
+    state = {"large": torch.tensor([7e4, -7e4, 1, torch.nan]), "mask": torch.tensor([-torch.inf])}
+    source = saved("x.pt", {name: tensor.bfloat16() for name, tensor in state.items()})
+    with pytest.warns(UserWarning, match="2 values of 'large' are too large for float16"):
+        done = shardload.export(source, tmp_path / "out", dtype=torch.float16)
+    assert done.overflowed == {"large": 2}
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        shardload.export(source, tmp_path / "strict", dtype=torch.float16)
+    assert not os.listdir(tmp_path / "strict")
+
+
+@pytest.mark.parametrize("below", ["", "huggingface"])
+def test_the_models_other_files_are_copied_or_listed(below, tmp_path):
+    samples.write("safetensors-shards", tmp_path / "in")
+    (files := tmp_path / "in" / below).mkdir(exist_ok=True)
+    copied = ["config.json", "generation_config.json", "modeling_ours.py", "tokenizer.json"]
+    for name in [*copied, "vocab.txt", "README.md", "optimizer.pt"]:
+        (files / name).write_text(json.dumps({"auto_map": name}))
+    (out := tmp_path / "out").mkdir()
+    (out / "vocab.txt").write_text("mine")
+    done = shardload.export(tmp_path / "in", out)
+    assert done.files_copied == copied
+    assert done.files_left == ["vocab.txt", "README.md", "optimizer.pt"]
+    assert all((out / name).read_bytes() == (files / name).read_bytes() for name in copied)
+    assert (out / "vocab.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["a\udc80", "__metadata__"])
+def test_a_name_that_safetensors_cannot_read_is_refused(name, saved, tmp_path):
+    with pytest.raises(shardload.UnsupportedFormatError, match="a name that it cannot read"):
+        shardload.export(saved("x.pt", {name: torch.ones(2)}), tmp_path / "out")
+
+
+def test_long_names_do_not_make_a_header_too_large(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_shards, "_LARGEST_HEADER", 2000)
+    state = {f"{n}{'é' * 100}": torch.ones(1) for n in range(9)}
+    for shard in shardload.export(saved("x.pt", state), tmp_path / "out").shards:
+        assert int.from_bytes((tmp_path / "out" / shard).read_bytes()[:8], "little") <= 2000
+    assert_same(with_safetensors(tmp_path / "out"), state)
+
+
+def tagged(**attributes):
+    tensor = torch.ones(2)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def as_bits(number, dtype):
+    return torch.full((2, 2 * dtype.itemsize), number, dtype=torch.uint8).view(dtype).t()
+
+
+ONE, TWO = torch.ones(2), torch.full((2,), 2.0)
+UNEQUAL = {
+    "a step": (3, 4),
+    "a type": (1, True),
+    "text": ("1.0", 1.0),
+    "a zero's sign": (0.0, -0.0),
+    "a nested rate": ([{"lr": 0.1}], [{"lr": 0.2}]),
+    "a missing value": ({"a": 1}, {}),
+    "one of two with the same name": ({"a.b": 1, "a": {"b": 1}}, {"a.b": 2, "a": {"b": 1}}),
+    "a key": ({(1,): 0}, {(2,): 0}),
+    "an object": (argparse.Namespace(lr=1), argparse.Namespace(lr=2)),
+    "an object's text": (argparse.Namespace(t=ONE, x=None), argparse.Namespace(t=ONE, x="None")),
+    "an object's ties": tuple(argparse.Namespace(a=ONE, b=TWO, c=c) for c in (ONE, TWO)),
+    "an attribute": (tagged(scale=0.5), tagged(scale=0.25)),
+    "an attribute's elements": (tagged(scale=ONE), tagged(scale=TWO)),
+    "an element's sign": (torch.zeros(1), -torch.zeros(1)),
+    "a NaN": (torch.tensor(torch.nan), torch.tensor(1.0)),
+}
+
+
+@pytest.mark.parametrize("what", UNEQUAL)
+def test_diff_never_calls_two_runs_equal(what, saved):
+    a, b = (
+        saved(f"{at}.pt", {"weight": ONE, "epoch": 1, "x": value})
+        for at, value in enumerate(UNEQUAL[what])
+    )
+    assert (run("diff", a, b).exit_code, shardload.diff(b, a).equal) == (1, False)
+    assert shardload.diff(a, a).equal
+    assert shardload.diff(a, b, exclude="x").equal
+
+
+@pytest.mark.parametrize("dtype", [torch.bits8, torch.bits16, torch.float4_e2m1fn_x2], ids=str)
+def test_diff_counts_in_a_dtype_without_arithmetic(dtype, saved):
+    found = shardload.diff(*(saved(f"{n}.pt", {"w": as_bits(n, dtype)}) for n in (1, 2)))
+    assert found.different[0].values == shardload.ValueDiff(dtype, 4, 4, (0, 0), None)
+
+
+def test_other_values_are_equal_whatever_their_order_or_format(saved, tmp_path):
+    groups = [{"betas": (0.9, 0.99), "lr": torch.nan}]
+    state = {"w": ONE, "state": {0: {"m": TWO}}, "groups": groups, "args": {"a": 1, "b": {1, 9}}}
+    dcp = samples.write("dcp", tmp_path / "dcp", state)
+    found = shardload.diff(dcp, saved("x.pt", state | {"args": {"b": {9, 1}, "a": 1}}))
+    assert (found.equal, found.extra_not_compared) == (True, [])
+    state["itself"] = state
+    assert shardload.diff(saved("a.pt", state), saved("b.pt", state)).equal
+
+
+def training_file(saved, name, head=ONE, step=1):
+    """As in Transformers, the model's own names begin with the prefix too."""
+    model = {"model.0.weight": TWO, "model.0.bias": TWO + 1, "head.weight": head}
+    return saved(name, {"model": model, "head": {"weight": TWO * step}, "step": step})
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{"include": "model"}, {"exclude": ["head", "*.bias"]}, {"include": "model.head"}],
+    ids=str,
+)
+def test_diff_takes_the_options_that_made_an_export(filters, saved, tmp_path):
+    source, options = training_file(saved, "a.pt"), {"strip_prefix": "model.", **filters}
+    count = shardload.export(source, out := tmp_path / "out", **options).tensors
+    for pair, renamed in (((source, out), ["a"]), ((out, source), ["b"])):
+        found = shardload.diff(*pair, **options)
+        assert (found.equal, found.same, found.renamed) == (True, count, renamed)
+    found = shardload.diff(training_file(saved, "b.pt", head=TWO), out, **options)
+    assert [change.name for change in found.different] == ["head.weight"]
+
+
+def test_filters_narrow_both_sides_and_hide_nothing_else(saved, tmp_path):
+    a, b = training_file(saved, "a.pt"), training_file(saved, "b.pt", step=2)
+    assert shardload.diff(a, b).extra_different == ["step"]
+    flags = ["--include", "model", "--strip-prefix", "model."]
+    assert run("diff", a, b, *flags).exit_code == 0
+    other = saved("c.pt", {"net.head.weight": ONE, "net.head.more": ONE, "net.model.0.bias": ONE})
+    found = shardload.diff(a, other, include="model.head", strip_prefix="model.", add_prefix="net.")
+    assert (found.same, found.only_in_a, found.only_in_b) == (1, [], ["net.head.more"])
+    with pytest.raises(shardload.MismatchError, match="'modle' matches nothing"):
+        shardload.diff(a, b, exclude="modle")
+    with pytest.raises(shardload.MismatchError, match="collide"):
+        shardload.diff(a, b, strip_prefix="model.")
+    with pytest.raises(shardload.MismatchError, match="no tensors"):
+        shardload.diff(a, b, include="step")

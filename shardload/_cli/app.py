@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +41,16 @@ def _plain_errors(as_json: bool, exit_code: int = 1) -> Iterator[None]:
         raise typer.Exit(exit_code) from None
     except ValueError as error:
         raise typer.BadParameter(printable(str(error))) from None
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    def show(message: object, *_: object) -> None:
+        print(printable(f"warning: {message}"), file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=UserWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _print_json(value: dict[str, Any]) -> None:
@@ -183,7 +194,7 @@ def export(
     folder: Annotated[str, typer.Argument(help="A path, or an s3:// or gs:// URI, to write into.")],
     include: arg.Include = None,
     exclude: arg.Exclude = None,
-    strip_prefix: Annotated[str, typer.Option(help="Take this off the front of names.")] = "",
+    strip_prefix: arg.StripPrefix = "",
     dtype: arg.Dtype = None,
     max_shard_size: Annotated[
         int, typer.Option(parser=arg.size, metavar="SIZE", help="A larger tensor gets its own.")
@@ -194,31 +205,39 @@ def export(
 ) -> None:
     """Write any checkpoint as safetensors shards with a Hugging Face index, in bounded memory."""
     options = _source(config, storage)
-    with _plain_errors(as_json):
-        from shardload._cli import export, values
+    options |= {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
+    with _plain_errors(as_json), _plain_warnings():
+        from shardload._cli import export
 
-        filters = {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
-        job = values.job_for(source, dtype=_dtype(dtype), **filters, **options)
-        done = export.run(job, folder, options["storage_options"], max_shard_size)
-        (_print_json if as_json else export.show)(done)
+        options |= {"dtype": _dtype(dtype), "max_shard_size": max_shard_size}
+        done = shardload.export(source, folder, **options)
+        (_print_json if as_json else export.show)(done.to_dict())
 
 
 @app.command()
 def diff(
     a: arg.Uri,
     b: arg.Uri,
+    include: arg.Include = None,
+    exclude: arg.Exclude = None,
+    strip_prefix: arg.StripPrefix = "",
+    add_prefix: Annotated[str, typer.Option(help="Then put this in front of them.")] = "",
     as_json: arg.Json = False,
     config: arg.ConfigFile = None,
     storage: arg.Storage = None,
 ) -> None:
-    """Compare two checkpoints' tensors. Exits with 0 if equal, 1 if not, and 2 on trouble."""
-    options = _source(config, storage)
-    with _plain_errors(as_json, exit_code=2):
-        from shardload._cli import diff, values
+    """Compare two checkpoints. Exits with 0 if equal, 1 if not, and 2 on trouble.
 
-        found = diff.run(values.job_for(a, **options), values.job_for(b, **options))
-        (_print_json if as_json else diff.show)(found)
-    raise typer.Exit(0 if found["equal"] else 1)
+    To compare a checkpoint with its export, give the filters and the prefix that made the export.
+    """
+    options = _source(config, storage)
+    options |= {"include": include, "exclude": exclude}
+    with _plain_errors(as_json, exit_code=2), _plain_warnings():
+        from shardload._cli import diff
+
+        found = shardload.diff(a, b, strip_prefix=strip_prefix, add_prefix=add_prefix, **options)
+        (_print_json if as_json else diff.show)(found.to_dict())
+    raise typer.Exit(0 if found.equal else 1)
 
 
 @app.command()

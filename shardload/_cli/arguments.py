@@ -54,6 +54,7 @@ MaybeWorld = Annotated[int | None, typer.Option(min=1, help="How many workers.")
 Split = Annotated[SplitName, typer.Option(help="How to divide the tensors.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these tensors.")]
 Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Not these tensors.")]
+StripPrefix = Annotated[str, typer.Option(help="Take this off the front of names.")]
 Dtype = Annotated[FloatName | None, typer.Option(help="Cast floating tensors to this.")]
 ByteOrder = Annotated[ByteOrderName | None, typer.Option(help="For a file with no mark.")]
 RequireChecksum = Annotated[

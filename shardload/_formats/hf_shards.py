@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from shardload._types.geometry import Shape
 
 INDEX = "model.safetensors.index.json"
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_MOST_IN_A_SHARD = 100_000  # the library refuses a header of over 100 MB
+_LARGEST_HEADER = 99_000_000  # the library refuses one of over 100 MB
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
 class Slot(NamedTuple):
@@ -27,19 +29,30 @@ class Slot(NamedTuple):
 
 def can_hold(slot: Slot) -> bool:
     is_lone_pair = slot.dtype == torch.float4_e2m1fn_x2 and not slot.shape
-    return slot.dtype in _CODES and slot.name != "__metadata__" and not is_lone_pair
+    return slot.dtype in _CODES and not is_lone_pair
+
+
+def can_name(slot: Slot) -> bool:
+    is_text = slot.name != "__metadata__" and not _NOT_UTF8.search(slot.name)
+    return is_text and _header_bytes(slot) <= _LARGEST_HEADER
+
+
+def _header_bytes(slot: Slot) -> int:
+    """At most. A number has up to 20 digits."""
+    return len(json.dumps(slot.name)) + 100 + 21 * len(slot.shape)
 
 
 def shards_of(slots: Iterable[Slot], most_bytes: int) -> dict[str, list[Slot]]:
     """By file name, each file's tensors in the order of their data. None is split."""
     shards: list[list[Slot]] = []
-    room = 0
+    room = header_room = 0
     for slot in slots:
-        if not shards or slot.nbytes > max(room, 0) or len(shards[-1]) == _MOST_IN_A_SHARD:
+        described = _header_bytes(slot)
+        if slot.nbytes > max(room, 0) or described > header_room:
             shards.append([])
-            room = most_bytes
+            room, header_room = most_bytes, _LARGEST_HEADER
         shards[-1].append(slot)
-        room -= slot.nbytes
+        room, header_room = room - slot.nbytes, header_room - described
     # The format has no padding, so only the widest elements first keeps each tensor aligned.
     return {
         f"model-{at:05}-of-{len(shards):05}.safetensors": sorted(

@@ -1,6 +1,7 @@
-"""A checkpoint's tensors as bare values, for the commands that build none of its objects."""
+"""A checkpoint's tensors as bare values, for the calls that build none of its objects."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +9,23 @@ import torch
 
 from shardload._api.options import make_job
 from shardload._api.stream import TensorStream
+from shardload._base.errors import IncompleteLoadError, MismatchError
 from shardload._distributed.channel import Channel
 from shardload._engine.job import Job
 from shardload._formats.byte_order import unit_width
 from shardload._formats.naming import plain_view
-from shardload._planning.selection import Selected
+from shardload._planning.selection import Selected, can_cast
+from shardload._storage.store import changed
 from shardload._types.geometry import Box, Region, Shape, contiguous_stride
-from shardload._types.manifest import TensorInfo
+from shardload._types.manifest import Manifest, TensorInfo
 from shardload._types.tree import Dense, View
 
 _BLOCK_ELEMENTS = 1 << 22
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = (*_SIGNED.values(), torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
-def job_for(uri: str, **options: Any) -> Job:
+def job_for(uri: Any, **options: Any) -> Job:
     # Only bare values are built, so no code runs, whatever classes the checkpoint names.
     return make_job(uri, byteorder=None, weights_only=False, progress=None, **options)
 
@@ -28,6 +33,35 @@ def job_for(uri: str, **options: Any) -> Job:
 def open_stream(job: Job, select: Callable[[Job], Selected]) -> TensorStream:
     """In the order of the selection, except that tensors which share bytes come together."""
     return TensorStream(Channel(), job, select, torch.device("cpu"), in_order=True)
+
+
+def require_unchanged(earlier: Manifest, now: Manifest) -> None:
+    """A stream starts again by itself, but what was planned from its first manifest does not."""
+
+    def listing(manifest: Manifest) -> list[tuple[Any, ...]]:
+        return [(t.name, t.shape, t.dtype, len(t.parts)) for t in manifest.tensors.values()]
+
+    if now.files != earlier.files:
+        raise changed(now.files[0])
+    if listing(now) != listing(earlier):
+        raise IncompleteLoadError(f"{now.uri}: its header was damaged on the way. Try again.")
+
+
+def require_values(name: str, tensors: Collection[TensorInfo], verb: str) -> None:
+    """ZeRO-3 leaves empty tensors in a model, which say nothing of its weights."""
+    if not any(info.parts and 0 not in info.shape for info in tensors):
+        what = "only empty or meta tensors" if tensors else "no tensors"
+        raise MismatchError(f"{name}: found {what} to {verb}. Check the path and the filters.")
+
+
+def note_a_part(job: Job, manifest: Manifest) -> None:
+    """Whoever names one file may mean just that. A folder is meant whole."""
+    if manifest.part_of is None:
+        return
+    message = f"{manifest.uri} is {manifest.part_of}."
+    if job.location.handle is None and all(f.path != job.location.path for f in manifest.files):
+        raise MismatchError(f"{job.location.name} was not read, because {message}")
+    warnings.warn(message, stacklevel=3)
 
 
 def dense_value(info: TensorInfo) -> Dense | None:
@@ -56,10 +90,15 @@ def blocks_of(shape: Shape) -> Iterator[Box]:
             yield from sorted(whole.boxes_within(start, start + _BLOCK_ELEMENTS))
 
 
+def has_arithmetic(dtype: torch.dtype) -> bool:
+    return can_cast(dtype) or dtype.is_complex or dtype in _INTEGERS
+
+
 def bytes_of(block: torch.Tensor, dtype: torch.dtype) -> memoryview:
     """A little-endian copy of its elements as `dtype`, in order."""
-    if dtype == torch.float4_e2m1fn_x2:  # torch cannot copy it
-        block, dtype = block.view(torch.uint8), torch.uint8
+    if not has_arithmetic(dtype):  # torch cannot even copy these
+        dtype = _SIGNED[dtype.itemsize]
+        block = block.view(dtype)
     flat = torch.empty(block.numel(), dtype=dtype)
     flat.view(block.shape).copy_(block)
     width = unit_width(dtype)

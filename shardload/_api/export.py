@@ -1,0 +1,257 @@
+"""`export`: any checkpoint as safetensors shards with a Hugging Face index."""
+
+import os
+import warnings
+from collections.abc import Hashable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+
+from shardload._api import bare_values, casting, model_files
+from shardload._api.extras import attributes_of
+from shardload._api.options import StorageOptions, Uri
+from shardload._api.stream import TensorStream
+from shardload._base.config import Config
+from shardload._base.errors import UnsupportedFormatError
+from shardload._base.text import listed, parse_size
+from shardload._engine.job import Job
+from shardload._formats import hf_shards, listing
+from shardload._formats.folder import INDEX
+from shardload._formats.hf_shards import Slot
+from shardload._planning.batches import batches_of
+from shardload._planning.quantization import may_be_codes
+from shardload._planning.selection import Globs, Selected
+from shardload._storage.destination import Destination
+from shardload._storage.location import Location
+from shardload._types.manifest import TensorInfo
+from shardload._types.tree import View, mapping_of
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """What `export` returns.
+
+    Attributes:
+        source: The file or folder that was read.
+        folder: Where it was written.
+        shards: The names of the safetensors files.
+        tensors: How many tensors they hold.
+        nbytes: The size of those tensors.
+        checksum: The source's `Report.checksum`.
+        unchecked: Its `Report.unchecked`.
+        part_of: What the source is one part of, or None.
+        tied_copies: For each tensor that was written as a copy of another, that other's name.
+        left_out: The values that are not tensors.
+        not_cast: The floating tensors that were left as saved, because the model needs them so.
+        may_need_float32: The tensors that were rounded to 16 bits with no model to ask.
+        overflowed: By tensor, how many values the cast made infinite.
+        files_copied: The model's other files, such as its tokenizer.
+        files_left: What else is in the source's folder. None if that cannot be listed.
+        copied_config: Whether config.json is among those copied.
+    """
+
+    source: str
+    folder: str
+    shards: list[str] = field(repr=False)
+    tensors: int
+    nbytes: int
+    checksum: str
+    unchecked: list[str] = field(repr=False)
+    part_of: str | None = field(repr=False)
+    tied_copies: dict[str, str] = field(repr=False)
+    left_out: list[str] = field(repr=False)
+    not_cast: list[str] = field(repr=False)
+    may_need_float32: list[str] = field(repr=False)
+    overflowed: dict[str, int] = field(repr=False)
+    files_copied: list[str] = field(repr=False)
+    files_left: list[str] | None = field(repr=False)
+    copied_config: bool = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `shardload export --json` prints."""
+        return {"format_version": 1, **asdict(self)}
+
+
+def export(
+    source: Uri,
+    folder: str | os.PathLike[str],
+    *,
+    storage_options: StorageOptions = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    strip_prefix: str = "",
+    dtype: torch.dtype | None = None,
+    max_shard_size: int | str = "5GB",
+    config: Config | None = None,
+) -> ExportResult:
+    """Write any checkpoint as safetensors shards with a Hugging Face index, in bounded memory.
+
+    The model's configs and tokenizer come along. No code of the checkpoint's runs, and this process
+    acts alone even if it has a process group, so call it on one rank.
+
+    Args:
+        source: A path, a URI or a seekable binary file.
+        folder: A path or a bucket's URI. If it holds a checkpoint, that is a `FileExistsError`.
+        storage_options: Settings for fsspec, for both.
+        include: Globs of the saved names to write. By default all.
+        exclude: Globs of the saved names to leave out.
+        strip_prefix: Taken off the front of each name, after filtering.
+        dtype: Cast floating tensors to this, but not quantized codes, their scales, or what
+            Transformers keeps in float32. It warns of overflows, and of what it cannot tell.
+        max_shard_size: In bytes, or like "5GB". A larger tensor gets a shard of its own.
+        config: Tuning and limits.
+    """
+    if dtype is not None and dtype not in casting.DTYPES:
+        raise ValueError(f"dtype must be one of {casting.DTYPES}, not {dtype!r}")
+    most_bytes = parse_size(str(max_shard_size))
+    filters = {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
+    job = bare_values.job_for(source, storage_options=storage_options, config=config, **filters)
+    destination = Destination(Location.of(folder, storage_options))
+    present = destination.names()
+    _require_no_checkpoint(destination, present)
+    plans: list[_Plan] = []
+
+    def select(job: Job) -> Selected:  # a stream asks again if it has to start again
+        selected = job.select(job.read_manifest())
+        if not plans:
+            plans.append(_Plan(job, selected, dtype, most_bytes))
+        return plans[0].in_order(selected)
+
+    try:
+        with bare_values.open_stream(job, select) as stream:
+            [plan], waiting = plans, dict[str, torch.Tensor]()
+            bare_values.note_a_part(job, plan.manifest)
+            for name, slots in plan.shards.items():
+                destination.create(name, _shard_bytes(slots, plan.casts, stream, waiting))
+            next(stream, None)  # its last checks
+        for message in plan.casts.warnings():  # a filter may make it an error, which undoes all
+            warnings.warn(f"{plan.manifest.uri}: {message}", stacklevel=2)
+        copied = [name for name in plan.files.found if name not in present]
+        for name in copied:
+            destination.create(name, [plan.files.found[name]])
+        # Last, because shards without an index do not pass for a checkpoint.
+        destination.create(hf_shards.INDEX, [hf_shards.index(plan.shards)])
+    except BaseException:
+        destination.remove_created()
+        raise
+    slots, left = [slot for slots in plan.shards.values() for slot in slots], plan.files.left
+    return ExportResult(
+        source=plan.manifest.uri,
+        folder=destination.name,
+        shards=list(plan.shards),
+        tensors=len(slots),
+        nbytes=sum(slot.nbytes for slot in slots),
+        checksum=stream.report.checksum,
+        unchecked=list(stream.report.unchecked),
+        part_of=plan.manifest.part_of,
+        tied_copies=plan.tied,
+        left_out=plan.left_out,
+        not_cast=plan.casts.kept,
+        may_need_float32=plan.casts.may_need_float32,
+        overflowed=dict(plan.casts.overflowed),
+        files_copied=copied,
+        files_left=None if left is None else [n for n in plan.files.found if n in present] + left,
+        copied_config=model_files.CONFIG in copied,
+    )
+
+
+class _Plan:
+    """What goes in which shard, and in which dtype."""
+
+    def __init__(
+        self, job: Job, selected: Selected, dtype: torch.dtype | None, most_bytes: int
+    ) -> None:
+        self.manifest, tensors = selected.manifest, _plain_tensors(selected)
+        bare_values.require_values(self.manifest.uri, tensors.values(), "export")
+        with job.connect() as source:
+            self.files = model_files.beside(source, self.manifest)
+        self.casts = casting.Casts(selected, dtype, self.files.found.get(model_files.CONFIG))
+        self.tied = _ties(tensors)
+        self.left_out = list(_names_in(selected.extra()))
+        self.left_out += (name for t in selected.tensors.values() for name in attributes_of(t))
+        # In the order in which they will arrive, so that none has to wait in memory.
+        plain = replace(selected, tensors=tensors)
+        batches = batches_of(plain, job.config.stream_bytes, in_order=True).shares
+        arriving = (info for batch in batches for info in batch.tensors)
+        slots = (Slot(info.name, self.casts.dtypes[info.name], info.shape) for info in arriving)
+        self.shards = hf_shards.shards_of(slots, most_bytes)
+
+    def in_order(self, selected: Selected) -> Selected:
+        bare_values.require_unchanged(self.manifest, selected.manifest)
+        tensors = _plain_tensors(selected)
+        order = (slot.name for slots in self.shards.values() for slot in slots)
+        return replace(selected, tensors={name: tensors[name] for name in order})
+
+
+def _require_no_checkpoint(destination: Destination, present: list[str]) -> None:
+    """Not only our own names: beside another checkpoint, it is unclear which one a loader takes."""
+    known = (*listing.WELL_KNOWN, listing.LATEST)
+    suffixes = (*listing.SUFFIXES, ".distcp")
+    if found := [n for n in present if n in known or n.endswith(suffixes) or INDEX.fullmatch(n)]:
+        raise FileExistsError(
+            f"{destination.name} already holds {listed(found, 3)}, and export never overwrites. "
+            "Give a new folder, or remove those files."
+        )
+
+
+def _plain_tensors(selected: Selected) -> dict[str, TensorInfo]:
+    tensors, refused = {}, {}
+    for name, info in selected.tensors.items():
+        if (dense := bare_values.dense_value(info)) is None:
+            refused[name] = info.kind
+            continue
+        tensors[name] = bare_values.bare(name, dense)
+        slot = Slot(name, tensors[name].node.dtype, dense.shape)
+        if not hf_shards.can_hold(slot):
+            refused[name] = str(bare_values.dtype_name(dense.dtype))
+        elif not hf_shards.can_name(slot):
+            refused[name] = "a name that it cannot read"
+        elif len(info.parts) > 1 and may_be_codes(dense.dtype):
+            refused[name] = "quantized codes with tensors as attributes"
+    if refused:
+        kinds, part_of = ", ".join(dict.fromkeys(refused.values())), selected.manifest.part_of
+        advice = f"It is {part_of}" if part_of else "Leave them out with --exclude or exclude="
+        raise UnsupportedFormatError(
+            f"{selected.manifest.uri}: safetensors cannot hold {listed(refused)} ({kinds}). "
+            f"{advice}."
+        )
+    return tensors
+
+
+def _ties(tensors: dict[str, TensorInfo]) -> dict[str, str]:
+    """For each tensor that is an earlier one under another name, that name."""
+    first_with: dict[Hashable, str] = {}
+    tied = {}
+    for name, info in tensors.items():
+        node = info.node
+        key = (node.record, node.dtype, node.region, str(node.bits)) if type(node) is View else node
+        if info.nbytes and first_with.setdefault(key, name) != name:
+            tied[name] = first_with[key]
+    return tied
+
+
+def _names_in(extra: Any, prefix: str = "", depth: int = 2) -> Iterator[str]:
+    if (items := mapping_of(extra)) is None:
+        yield prefix.removesuffix(".") or "(the saved object's other values)"
+        return
+    for key, value in items.items():
+        name = f"{prefix}{key if type(key) in (str, int) else '?'}"
+        if depth > 1 and mapping_of(value):
+            yield from _names_in(value, f"{name}.", depth - 1)
+        else:
+            yield name
+
+
+def _shard_bytes(
+    slots: list[Slot], casts: casting.Casts, stream: TensorStream, waiting: dict[str, torch.Tensor]
+) -> Iterator[Any]:
+    yield hf_shards.header(slots)
+    for slot in slots:
+        while slot.name not in waiting:
+            waiting.update([next(stream)])
+        for box in bare_values.blocks_of(slot.shape):
+            yield bare_values.bytes_of(
+                casts.apply(slot.name, waiting[slot.name][box.slices]), slot.dtype
+            )
+        del waiting[slot.name]
