@@ -46,7 +46,7 @@ def test_a_dtensors_spec():
     assert torch_internals.shard_order(again) == {0: (1, 0)}
     assert (again.dtype, spec.tensor_meta.dtype) == (torch.half, torch.float)
     assert torch_internals.replicated_spec(spec).is_replicated()
-    assert torch_internals.strides_mean_order(tensor) == (torch.__version__ < (2, 12))
+    assert not torch_internals.strides_mean_order(tensor)
 
 
 def test_a_modules_own_tensors_and_children():

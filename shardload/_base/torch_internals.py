@@ -174,8 +174,8 @@ def shard_order(dtensor: Any) -> dict[int, tuple[int, ...]]:
 
 
 def strides_mean_order(dtensor: Any) -> bool:
-    """Whether its `_StridedShard`s stand for an order of cuts. Older torch cannot say."""
-    return getattr(dtensor._spec, "use_strided_shard_as_shard_order", True)
+    """Whether its `_StridedShard`s stand for an order of cuts."""
+    return bool(dtensor._spec.use_strided_shard_as_shard_order)
 
 
 def dtensor_spec(dtensor: Any) -> Any:
