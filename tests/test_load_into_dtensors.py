@@ -59,6 +59,17 @@ def test_a_dtensor_made_by_any_chain_is_filled_or_refused_unchanged(shape, tmp_p
     assert all(tensor.equal(saved[name]) for name, tensor in shardload.load(folder).items())
 
 
+def test_both_meanings_of_a_strided_shard(tmp_path):
+    """They differ only for a few uneven sizes, which the chains seldom meet."""
+    saved = {f"seed{is_order:d}": torch.randn(7) for is_order in (False, True)}
+    torch.save(saved, tmp_path / "x.pt")
+    with dtensors.mesh_of((3, 2)) as mesh:
+        made = {f"seed{flag:d}": dtensors.strided(mesh, 7, is_order=flag) for flag in (False, True)}
+        assert fill_or_refuse(made, tmp_path / "x.pt") == []
+        for name, tensor in made.items():
+            assert all(whole.equal(saved[name]) for whole in dtensors.full_tensors(tensor))
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_new_memory_and_an_optimizers_state_keep_the_order_of_cuts(device):
     source = torch.nn.ParameterDict({"w": torch.arange(8.0)})

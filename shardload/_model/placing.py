@@ -22,7 +22,8 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 def overlapping(tensors: Iterable[torch.Tensor]) -> set[int]:
     """The ids of those that may share memory, so that the order of writing them matters."""
-    found, extents = set(), []
+    found: set[int] = set()
+    extents = []
     for tensor in tensors:
         if is_strided(tensor) and not tensor.is_meta and (local := local_of(tensor)).numel():
             reach = Region(0, tuple(local.shape), local.stride()).reach

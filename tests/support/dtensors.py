@@ -56,6 +56,17 @@ def cut_from_the_right(local):
     return by_hand(local, (8,), (Shard(0), Shard(0)), shard_order=(ShardOrderEntry(0, (1, 0)),))
 
 
+def strided(mesh, size, *, is_order):
+    """Zeros on a 2-D mesh, cut as FSDP2 cuts after tensor parallel, or else in real stripes."""
+    placements = _StridedShard(0, split_factor=mesh.size(1)), Shard(0)
+    with all_ranks(mesh):
+        whole = distribute_tensor(torch.zeros(size), mesh, src_data_rank=None)
+        meta = whole._spec.tensor_meta
+        spec = DTensorSpec(mesh, placements, meta, use_strided_shard_as_shard_order=is_order)
+        local = redistribute_local_tensor(whole._local_tensor, whole._spec, spec)
+        return DTensor(local, spec, requires_grad=False)
+
+
 def _on(tensor, rank):
     return tensor._local_tensors[rank] if isinstance(tensor, LocalTensor) else tensor
 
