@@ -37,7 +37,7 @@ _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_
 
 
 @dataclass(eq=False)
-class _Request:
+class _ItemRead:
     item: ReadItem
     node: Any
     tensors: list[TensorInfo]  # those in `node`
@@ -92,7 +92,7 @@ class PlanExecutor:
         for batch in _rounds(channel, manifest, requests, job.config.stream_bytes):
             self._serve(Filling(channel, job, undisputed), batch)
 
-    def _requests(self, job: Job, manifest: Manifest) -> list[_Request]:
+    def _requests(self, job: Job, manifest: Manifest) -> list[_ItemRead]:
         self._catalog.require_unchanged(manifest)
         state_dict.require_fillable(manifest.uri, self._tensors, self._items)
         left = (item for item in self._items if id(item) not in self._committed)
@@ -106,12 +106,12 @@ class PlanExecutor:
             _stage_overlaps(requests)
         return requests
 
-    def _request(self, job: Job, manifest: Manifest, item: ReadItem) -> _Request:
+    def _request(self, job: Job, manifest: Manifest, item: ReadItem) -> _ItemRead:
         uri, name = manifest.uri, item.storage_index.fqn
         node = self._catalog.node(manifest, name)
         tensors = list(name_tensors(uri, node, job.config).values())
         if item.type == LoadItemType.BYTE_IO:
-            return _Request(item, node, tensors)
+            return _ItemRead(item, node, tensors)
         if len(tensors) != 1 or tensors[0].node is not node or tensors[0].kind == "meta":
             raise MismatchError(f"{uri} holds no tensor's values under {quoted(name)}.")
         info = replace(tensors[0], name=name)
@@ -131,9 +131,9 @@ class PlanExecutor:
                 f"{uri}: {quoted(name)} is {info.kind} in the checkpoint, not {kind}. Make it "
                 f"{info.kind} in the state dict."
             )
-        return _Request(item, info.node, [info], box)
+        return _ItemRead(item, info.node, [info], box)
 
-    def _resolve(self, uri: str, request: _Request) -> torch.Tensor:
+    def _resolve(self, uri: str, request: _ItemRead) -> torch.Tensor:
         item = request.item
         tensor = self._planner.resolve_tensor(item).detach()
         if tuple(tensor.shape) != tuple(item.lengths) or tensor.is_meta:
@@ -144,7 +144,7 @@ class PlanExecutor:
             )
         return tensor
 
-    def _serve(self, filling: Filling, requests: list[_Request]) -> None:
+    def _serve(self, filling: Filling, requests: list[_ItemRead]) -> None:
         for request in requests:
             if (tensor := self._tensors.get(request.item.dest_index.fqn)) is not None:
                 placing.mark_written(tensor)
@@ -167,7 +167,7 @@ class PlanExecutor:
             self._committed.add(id(request.item))
         self._channel.vote()
 
-    def _hand_over(self, filling: Filling, builder: Builder, request: _Request) -> None:
+    def _hand_over(self, filling: Filling, builder: Builder, request: _ItemRead) -> None:
         if request.box is None:
             # Planners unpickle this without limits, so it is written anew from what was allowed.
             torch.save(builder.build(request.node), pickled := io.BytesIO())
@@ -200,7 +200,7 @@ def _lies_within(box: Box, info: TensorInfo) -> bool:
     )
 
 
-def _require_undisputed(manifest: Manifest, requests: list[_Request]) -> None:
+def _require_undisputed(manifest: Manifest, requests: list[_ItemRead]) -> None:
     wanted = {part for request in requests for info in request.tensors for part in info.parts}
     for name, cause in manifest.disputed.items():
         if not wanted.isdisjoint(manifest.tensors[name].parts):
@@ -212,7 +212,7 @@ def _require_undisputed(manifest: Manifest, requests: list[_Request]) -> None:
             raise error
 
 
-def _stage_overlaps(requests: list[_Request]) -> None:
+def _stage_overlaps(requests: list[_ItemRead]) -> None:
     """Two reads into the same memory, as tied weights would have, could leave a mix of both."""
     overlapping = placing.overlapping(r.in_place for r in requests if r.in_place is not None)
     for request in requests:
@@ -221,8 +221,8 @@ def _stage_overlaps(requests: list[_Request]) -> None:
 
 
 def _rounds(
-    channel: Channel, manifest: Manifest, requests: list[_Request], budget: int
-) -> list[list[_Request]]:
+    channel: Channel, manifest: Manifest, requests: list[_ItemRead], budget: int
+) -> list[list[_ItemRead]]:
     """Cut at the same tensors on all ranks, so that each stages about `budget` bytes at once."""
     if channel.maximum(numpy.array([sum(r.staged_bytes for r in requests)]))[0] <= budget:
         return [requests]
@@ -230,7 +230,7 @@ def _rounds(
     places = [bundle_of.get(min(records_under(r.tensors), default=-1), 0) for r in requests]
     sizes = numpy.zeros(count, numpy.int64)
     numpy.add.at(sizes, numpy.array(places, int), [request.staged_bytes for request in requests])
-    rounds: list[list[_Request]] = [[]]
+    rounds: list[list[_ItemRead]] = [[]]
     round_of, staged = [], 0
     for size in channel.maximum(sizes).tolist():
         if size and staged and staged + size > budget:

@@ -23,7 +23,7 @@ from shardload._types.tree import mapping_of
 _SHAPELESS_KINDS = ("object", "nested")
 
 
-class Copy(NamedTuple):
+class Assignment(NamedTuple):
     key: str
     destination: torch.Tensor
     source: TensorInfo
@@ -33,8 +33,8 @@ class Copy(NamedTuple):
 class Match:
     # What torch would copy before any custom code runs, and after. Such code can reach any part of
     # the model, so only the first kind may be written ahead of its turn.
-    early: list[Copy] = field(default_factory=list)
-    late: list[Copy] = field(default_factory=list)
+    early: list[Assignment] = field(default_factory=list)
+    late: list[Assignment] = field(default_factory=list)
     for_custom_code: list[str] = field(default_factory=list)  # saved keys
     defaulted: list[torch.Tensor] = field(default_factory=list)  # on `meta`; torch gives them zero
     missing: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ def match_tensors(
         if key not in saved:
             match.missing.append(key)
         elif (source := saved[key]) and source.dtype and _fits_exactly(tensor, source):
-            match.early.append(Copy(key, tensor, source))
+            match.early.append(Assignment(key, tensor, source))
         else:
             match.errors[key] = _misfit(key, tensor, source)
     return match
@@ -63,13 +63,13 @@ def match_module(
     model: torch.nn.Module, saved: Mapping[str, TensorInfo | None], versions: Mapping[str, Any]
 ) -> Match:
     """`versions` holds the nodes of the state dict's `_metadata`, by the model's own paths."""
-    walk = _Walk(model, saved, versions)
-    walk.visit(model, list(saved), "", "")
-    walk.match.may_excuse_names = any(map(torch_internals.has_custom_post_hook, model.modules()))
-    return walk.match
+    matcher = _ModuleMatcher(model, saved, versions)
+    matcher.visit(model, list(saved), "", "")
+    matcher.match.may_excuse_names = any(map(torch_internals.has_custom_post_hook, model.modules()))
+    return matcher.match
 
 
-class _Walk:
+class _ModuleMatcher:
     def __init__(
         self,
         root: torch.nn.Module,
@@ -123,7 +123,7 @@ class _Walk:
                 del left[key]
                 if (source := self._saved[key]) and _fits(tensor, source):
                     copies = match.late if match.has_custom_code else match.early
-                    copies.append(Copy(key, tensor, source))
+                    copies.append(Assignment(key, tensor, source))
                 else:
                     match.errors[key] = _misfit(key, tensor, source)
             elif name != optional:

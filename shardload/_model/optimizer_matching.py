@@ -22,7 +22,7 @@ ELEMENTWISE = {
 _TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 
-class Misfit(Exception):
+class OptimizerMismatch(Exception):
     pass
 
 
@@ -58,27 +58,29 @@ class Matcher:
 
     def pair(self, saved: SavedOptimizer, optimizer: torch.optim.Optimizer) -> Pairing:
         if not all(type(group.get("params")) is list for group in saved.groups):
-            raise Misfit("one of its groups lists no parameters")
+            raise OptimizerMismatch("one of its groups lists no parameters")
         # A Distributed Checkpoint turns indices into text.
         states = {str(key): mapping_of(node) or {} for key, node in saved.states.items()}
         keys = [key for group in saved.groups for key in group["params"]]
         if not all(type(key) in (int, str) for key in keys):
-            raise Misfit("its groups list neither indices nor names")
+            raise OptimizerMismatch("its groups list neither indices nor names")
         live = optimizer.param_groups
         is_by_name = bool(keys) and all(type(key) is str for key in keys)
         groups = self._by_name(saved, live) if is_by_name else self._by_group(saved, live, states)
         entries = []
         for group, own in zip(groups, live, strict=True):
             if lacking := [name for name in _TELLING_SETTINGS if name in own and name not in group]:
-                raise Misfit(f"it lacks {listed(lacking)}, so it is another kind of optimizer")
+                raise OptimizerMismatch(
+                    f"it lacks {listed(lacking)}, so it is another kind of optimizer"
+                )
             if problem := self._wrong_shape(own["params"], group["params"], states):
-                raise Misfit(problem)
+                raise OptimizerMismatch(problem)
             pairs = zip(own["params"], group["params"], strict=True)
             entries += [(param, key, states.get(str(key), {})) for param, key in pairs]
         known = set(map(str, keys))
         loose = {key: node for key, node in saved.states.items() if str(key) not in known}
         if lost := [key for key in loose if str(key).isdigit() or self._names.has(str(key))]:
-            raise Misfit(f"it has state for {listed(lost)}, which no group lists")
+            raise OptimizerMismatch(f"it has state for {listed(lost)}, which no group lists")
         return Pairing(saved, groups, entries, loose, is_by_name)
 
     def _by_name(self, saved: SavedOptimizer, live: list[Any]) -> list[dict[Any, Any]]:
@@ -93,7 +95,7 @@ class Matcher:
             for label in labels:
                 other = group_of[label]
                 if other is not first and not (saved.is_flat and _same_settings(first, other)):
-                    raise Misfit(
+                    raise OptimizerMismatch(
                         f"group {number} has {quoted(labels[0])} and {quoted(label)}, which were "
                         "saved in different groups"
                     )
@@ -117,12 +119,14 @@ class Matcher:
         best = max(by_prefix.values(), key=len, default={})
         if absent := [self.name(param) for param in params if id(param) not in best]:
             closest = listed(nearest(absent[0], labels))
-            raise Misfit(f"it does not have {listed(absent)}; the nearest are {closest}")
+            raise OptimizerMismatch(f"it does not have {listed(absent)}; the nearest are {closest}")
         fitting = [prefix for prefix, found in by_prefix.items() if len(found) == len(wanted)]
         if as_model := [prefix for prefix in fitting if f".{self._prefix}".endswith(f".{prefix}")]:
             return by_prefix[max(as_model, key=len)]
         if len(fitting) > 1:
-            raise Misfit(f"its names are ambiguous: they fit under each of {listed(fitting)}")
+            raise OptimizerMismatch(
+                f"its names are ambiguous: they fit under each of {listed(fitting)}"
+            )
         return best
 
     def _by_group(
@@ -130,7 +134,7 @@ class Matcher:
     ) -> list[dict[Any, Any]]:
         if len(saved.groups) != len(live):
             sizes = ", ".join(str(len(group["params"])) for group in saved.groups[:8])
-            raise Misfit(
+            raise OptimizerMismatch(
                 f"it has {len(saved.groups)} parameter groups, not {len(live)} "
                 f"(their sizes are {sizes})"
             )
@@ -138,7 +142,9 @@ class Matcher:
         for number, (group, own) in enumerate(zip(saved.groups, live, strict=True)):
             keys, params, labels = group["params"], own["params"], group.get("param_names")
             if len(keys) != len(params):
-                raise Misfit(f"its group {number} has {len(keys)} parameters, not {len(params)}")
+                raise OptimizerMismatch(
+                    f"its group {number} has {len(keys)} parameters, not {len(params)}"
+                )
             if type(labels) is list and len(labels) == len(keys) and self._knows(labels):
                 key_of = dict(zip(map(str, labels), keys, strict=True))
                 label_of = self._labels(params, key_of)
@@ -169,7 +175,7 @@ class Matcher:
         if self._wrong_shape(params, reordered, states):
             return keys
         if not self._wrong_shape(params, keys, states):
-            raise Misfit(
+            raise OptimizerMismatch(
                 "its state is keyed by index, and the saved model lists its parameters in "
                 "another order than this one, so the indices are ambiguous"
             )

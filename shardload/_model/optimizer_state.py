@@ -11,7 +11,7 @@ from shardload._base.text import listed, quoted
 from shardload._model import saved_dtensors
 from shardload._model.filling import Filling
 from shardload._model.layout import Layout, Layouts
-from shardload._model.optimizer_matching import ELEMENTWISE, Matcher, Misfit, Pairing
+from shardload._model.optimizer_matching import ELEMENTWISE, Matcher, OptimizerMismatch, Pairing
 from shardload._model.saved_optimizers import SavedOptimizer
 from shardload._types.tree import View
 
@@ -29,7 +29,7 @@ def choose(
         try:
             if key in (None, saved.key):
                 fits.append(matcher.pair(saved, optimizer))
-        except Misfit as misfit:
+        except OptimizerMismatch as misfit:
             where = f" under {quoted(saved.key)}" if saved.key else ""
             misfits.append(f"the optimizer{where} does not fit: {misfit}")
     if len(fits) > 1:

@@ -21,7 +21,7 @@ _USUAL_SMALL_FILE = 16 << 10
 
 
 @dataclass(frozen=True)
-class Contents:
+class PretrainedFiles:
     small_files: dict[str, bytes]
     weights: str | None  # the first of the names asked for that exists
 
@@ -55,7 +55,7 @@ def named_by_config(folder: Location, name: object) -> Location:
 
 def read(
     folder: Location, config: Config, weights: list[str], *, needs_config: bool, with_code: bool
-) -> Contents:
+) -> PretrainedFiles:
     with Source(folder, config) as source:
         small = [CONFIG, GENERATION_CONFIG]
         if with_code:
@@ -78,7 +78,7 @@ def read(
             )
         if needs_config and found[CONFIG] is None:  # raises the store's own error
             found[CONFIG] = _small_file(source, source.store.join(folder.path, CONFIG))
-    return Contents(
+    return PretrainedFiles(
         {name: data for name in small if (data := found[name]) is not None},
         next((name for name in weights if found[name] is not None), None),
     )

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardload._base.errors import MismatchError
 from shardload._base.text import listed, nearest, printable, quoted
-from shardload._model.matching import Copy
+from shardload._model.matching import Assignment
 from shardload._model.names import ModelNames, canonical
 from shardload._planning.selection import Selected
 
@@ -83,7 +83,7 @@ class MatchValidator:
                 "device before loading; to_empty() would leave garbage in them."
             )
 
-    def require_values(self, copies: Iterable[Copy]) -> None:
+    def require_values(self, copies: Iterable[Assignment]) -> None:
         for copy in copies:
             if copy.source.kind == "meta":
                 raise MismatchError(

@@ -24,7 +24,7 @@ from shardload._model.changes import Changes
 from shardload._model.filling import Filling
 from shardload._model.layout import Layout, Layouts, is_dtensor, is_plain, is_strided, local_of
 from shardload._model.locating import SavedModel
-from shardload._model.matching import Copy
+from shardload._model.matching import Assignment
 from shardload._model.names import ModelNames, canonical
 from shardload._model.scales import Scales
 from shardload._model.verdict import MatchValidator
@@ -68,9 +68,9 @@ class Weights:
         else:
             self._match = matching.match_tensors(names.tensors, self._infos)
         self._validate()
-        self._in_place: list[tuple[Copy, int, Layout]] = []
-        self._staged: list[tuple[Copy, int | None, Layout]] = []
-        self._shared: list[Copy] = []  # staged, since they may share memory
+        self._in_place: list[tuple[Assignment, int, Layout]] = []
+        self._staged: list[tuple[Assignment, int | None, Layout]] = []
+        self._shared: list[Assignment] = []  # staged, since they may share memory
         self._request()
         self._unread_ties = self._request_ties()
 
@@ -174,7 +174,7 @@ class Weights:
         whole += (copy.source.node for copy, target, _ in self._staged if target is None)
         filling.add_whole([whole, self.extra])
 
-    def _stage(self, copy: Copy, layout: Layout) -> None:
+    def _stage(self, copy: Assignment, layout: Layout) -> None:
         """Read it beside the model. It keeps its dtype, as custom code may change the model's."""
         _, destination, source = copy
         target = None
@@ -183,13 +183,13 @@ class Weights:
             target = self._filling.add(source, place, source.parts[0].dtype)
         self._staged.append((copy, target, layout))
 
-    def _request_ties(self) -> list[tuple[Copy, int, Copy, int]]:
+    def _request_ties(self) -> list[tuple[Assignment, int, Assignment, int]]:
         """Refuses a tie whose checksums differ. Returns those to compare once read, by target."""
         filling, copies = self._filling, [*self._match.early, *self._match.late]
         last = {placing.identity(copy.destination): copy for copy in copies}
         targets = {copy.key: target for copy, target, _ in self._in_place}
 
-        def target_of(copy: Copy, layout: Layout) -> int:
+        def target_of(copy: Assignment, layout: Layout) -> int:
             if copy.key not in targets:
                 on_cpu = replace(layout, device=CPU)
                 targets[copy.key] = filling.add(copy.source, on_cpu, copy.destination.dtype)
@@ -209,7 +209,7 @@ class Weights:
                 raise self._contradiction(copy, other)
         return unread
 
-    def _contradiction(self, copy: Copy, other: Copy | None) -> MismatchError:
+    def _contradiction(self, copy: Assignment, other: Assignment | None) -> MismatchError:
         partner = canonical(other.key) if other else None
         return ties.contradiction(self._filling.uri, canonical(copy.key), partner, _EXCLUDE)
 
