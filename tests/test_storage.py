@@ -12,7 +12,8 @@ from shardload._storage import source as source_module
 from shardload._storage.location import Location
 from shardload._storage.secrets import scrub
 from shardload._storage.source import Interrupted, Source
-from shardload._storage.store import Stalled, Transient
+from shardload._storage.store import NoChecksum, Stalled, Transient
+from tests.support.bucket import Kept
 
 DATA = bytes(range(256)) * 4
 
@@ -159,6 +160,26 @@ def test_a_redirect_to_another_protocol_is_not_followed(bucket, where):
     answer_next(bucket, 302, {"Location": f"ftp://127.0.0.1:{bucket.server_port}/bucket/x.bin"})
     with pytest.raises(shardload.ShardloadError, match="ftp://, which is not followed"):
         pin(where)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:8p", "[127.0.0.1", "127..0.1", ":80"])
+def test_a_malformed_redirect_is_asked_for_again(host, bucket, where):
+    answer_next(bucket, 302, {"Location": f"http://{host}/bucket/x.bin"})
+    assert pin(where)[1].size == len(DATA)
+
+
+def test_a_garbled_listing_is_asked_for_again(bucket, where):
+    source = connect(bucket.at("", "gs"))
+    answer_next(bucket, 200, body='{"items"; []}')
+    assert source.names_in("bucket") == ["x.bin"]
+
+
+def test_a_checksum_that_is_not_ascii_is_malformed(bucket, where):
+    bucket.kept[bucket.folder / "x.bin"] = Kept("CRC32", "AAAAA\xe9==", [])
+    source = connect(bucket.at("x.bin"))
+    file, _ = source.stat("bucket/x.bin", 16, for_checksum=True)
+    with pytest.raises(NoChecksum, match="malformed"):
+        source.checksum(file)
 
 
 def test_a_redirect_that_is_always_bound_to_its_range(bucket, where):

@@ -1,5 +1,6 @@
 """Any fsspec filesystem, through `cat_file` calls."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -81,6 +82,8 @@ class FilesystemStore(Store):
         unwell = isinstance(status, int) and (status == 429 or status >= 500)
         if isinstance(error, absent) and not unwell:
             return not_found(name)
+        if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):  # no SDK retries these
+            return Transient(f"the reply is garbled ({cause})")
         if isinstance(error, _MISTAKES):
             return ShardloadError(f"{name}: {cause}. Check the URI and storage_options.")
         if self.retried_by_us:

@@ -1,7 +1,6 @@
 """S3's additional checksums: of the full object, or composite, with one for each part."""
 
 import base64
-import binascii
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -119,7 +118,7 @@ def _laid_out(algorithm: str, parts: _Parts) -> Iterator[ObjectPart]:
 def _decoded(algorithm: str, encoded: str) -> bytes:
     try:
         value = base64.b64decode(encoded, validate=True)
-    except binascii.Error:
+    except ValueError:
         value = b""
     if len(value) != len(digest(algorithm, b"")):
         raise NoChecksum(f"the store's {algorithm} is malformed")

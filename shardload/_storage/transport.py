@@ -28,8 +28,9 @@ def _basic_auth(header: str, url: SplitResult) -> dict[str, str]:
     return {header: f"Basic {base64.b64encode(login.encode()).decode()}"}
 
 
-def _endpoint(url: SplitResult) -> Endpoint:
-    if not url.hostname:
+def endpoint_of(url: SplitResult) -> Endpoint:
+    """Raises ValueError if the host or the port is malformed."""
+    if not url.hostname or not url.hostname.encode("idna"):
         raise ValueError("no host")
     return Endpoint(url.scheme, url.hostname, url.port or DEFAULT_PORTS.get(url.scheme, 80))
 
@@ -48,7 +49,7 @@ class Transport:
         host = parts.netloc.rpartition("@")[2]
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         try:
-            pool = self._pool(_endpoint(parts), host)
+            pool = self._pool(endpoint_of(parts), host)
             if pool.proxy and parts.scheme == "http":
                 target, headers = f"http://{host}{target}", {**headers, **pool.proxy.headers}
             reply = None
@@ -94,7 +95,7 @@ class Transport:
                 "proxies are supported (HTTPS goes through them encrypted). Name such a proxy in "
                 f"{scheme.upper()}_PROXY or the options, or list the host in NO_PROXY."
             )
-        return Proxy(_endpoint(parts), _basic_auth("Proxy-Authorization", parts))
+        return Proxy(endpoint_of(parts), _basic_auth("Proxy-Authorization", parts))
 
     @property
     def is_encrypted(self) -> bool:

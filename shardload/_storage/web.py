@@ -17,10 +17,11 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from shardload._base.errors import ShardloadError, UnsupportedFormatError
 from shardload._base.text import printable
+from shardload._storage.connection import DEFAULT_PORTS
 from shardload._storage.refusal import Refusal
 from shardload._storage.secrets import shown_uri
 from shardload._storage.store import Body, Store, Transient, changed
-from shardload._storage.transport import Reply, Transport
+from shardload._storage.transport import Reply, Transport, endpoint_of
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
@@ -260,8 +261,13 @@ class WebStore(Store):
 
 
 def _follow(request: Request, location: str) -> Request:
-    url = urljoin(request.url, quote(location, safe=_URL_SYNTAX, encoding="latin-1"))
-    old, new = urlsplit(request.url), urlsplit(url)
+    try:
+        url = urljoin(request.url, quote(location, safe=_URL_SYNTAX, encoding="latin-1"))
+        old, new = urlsplit(request.url), urlsplit(url)
+        if new.scheme in DEFAULT_PORTS:
+            endpoint_of(new)
+    except ValueError:
+        raise Transient("the server redirects to a malformed URL") from None
     if new.scheme not in ("https", old.scheme):
         raise ShardloadError(
             f"{shown_uri(request.url)} redirects to {printable(new.scheme)}://, which is not "
