@@ -475,3 +475,16 @@ def test_filters_narrow_both_sides_and_hide_nothing_else(saved, tmp_path):
         shardload.diff(a, b, strip_prefix="model.")
     with pytest.raises(shardload.MismatchError, match="no tensors"):
         shardload.diff(a, b, include="step")
+
+
+@pytest.mark.parametrize(("scheme", "left"), [("s3", ["README.md"]), ("http", None)])
+def test_the_models_other_files_come_from_a_store_too(scheme, left, bucket, tmp_path):
+    samples.write("safetensors", bucket.folder / "model")
+    for name in ("config.json", "tokenizer.json", "README.md"):
+        bucket.put(f"model/{name}", b"{}")
+    ranges = []
+    bucket.intercept = lambda request: ranges.append(request.headers["Range"])
+    at = bucket.at("model", scheme)
+    done = shardload.export(at["uri"], tmp_path / "out", storage_options=at["storage_options"])
+    assert (done.files_copied, done.files_left) == (["config.json", "tokenizer.json"], left)
+    assert "bytes=0--1" not in ranges

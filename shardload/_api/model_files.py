@@ -65,7 +65,7 @@ def beside(source: Source, manifest: Manifest) -> ModelFiles:
 
 def _read(source: Source, path: str) -> bytes | None:
     with suppress(FileNotFoundError, PermissionError):
-        file, _ = source.stat(path, 0)
+        file, _ = source.stat(path, 1)
         if 0 < file.size <= _LARGEST:
             data = source.read(file, 0, file.size)
             source.confirm(file)
