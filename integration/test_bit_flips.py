@@ -24,7 +24,7 @@ from tests.support.compare import assert_same
 
 FLIPS = 2000
 # Loads at once, each on a store of its own, so that their waits overlap.
-LANES = 8
+LANES = 3
 NAMED = (shardload.ShardloadError, FileNotFoundError, PermissionError)
 REAL_RANKS = ["dtensors", "sharded-tensors", "dcp", "dcp-safetensors", "dcp-hf", "dcp-hf-indexed"]
 # The scheme, the transport, and the checksums that the store keeps.
@@ -112,6 +112,8 @@ class Lane:
 def test_a_flipped_bit_gives_the_right_result_or_a_named_error(checkpoints, tmp_path):
     root, saved = checkpoints
     cases = [(path, route) for path in saved for route in ROUTES]
+    # Our own transport is the default, and takes half the time.
+    drawn = cases + [case for case in cases if case[1][1] == "auto"] * 2
     replies, outcomes, faults, own = {}, Counter(), [], threading.local()
 
     def count_replies(case):
@@ -119,7 +121,7 @@ def test_a_flipped_bit_gives_the_right_result_or_a_named_error(checkpoints, tmp_
         replies[case] = own.lane.bucket.replies
 
     def flip(seed):
-        case, chance, bucket = cases[seed % len(cases)], random.Random(seed), own.lane.bucket
+        case, chance, bucket = drawn[seed % len(drawn)], random.Random(seed), own.lane.bucket
         try:
             while True:  # gcsfs cancels some requests, so a load may end before its victim
                 loaded = own.lane.load(*case, chance.randrange(replies[case]), chance)
