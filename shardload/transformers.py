@@ -73,7 +73,7 @@ def from_pretrained(
     Returns:
         What `cls.from_pretrained` returns.
     """
-    channel = Channel() if group is False else channel_for(group)
+    channel = channel_for(group)
     with channel.sharing_errors(), tempfile.TemporaryDirectory() as scratch:
         job = make_job(
             _location(uri, storage_options, options),

@@ -26,6 +26,7 @@ def pretend(monkeypatch, environment, current=0):
         ("auto", 0, {}, None, "cuda:0"),
         ("auto", 0, {"LOCAL_RANK": "2"}, None, "cuda:2"),  # torchrun
         ("cuda", 3, {"LOCAL_RANK": "2"}, None, "cuda:3"),  # after torch.cuda.set_device
+        ("cuda", 0, {"LOCAL_RANK": "1"}, None, "cuda:0"),  # after set_device(0)
         ("auto", 0, {"CUDA_VISIBLE_DEVICES": "5"}, ["5"], "cuda:0"),  # a Ray actor
         ("auto", 0, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, ["6"], "cuda:2"),  # Ray Train
         ("auto", 0, {"HIP_VISIBLE_DEVICES": "5"}, ["5"], "cuda:0"),  # a Ray actor on AMD

@@ -14,7 +14,6 @@ from shardload._distributed import group_channel
 from shardload._distributed.group_channel import channel_for, device_of_group
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
-from shardload._engine.exchange import Exchange
 from shardload._types.geometry import Box
 from shardload._types.mesh_cuts import Cut, count, held_runs, placed_boxes
 from shardload._types.work import Demand, Target
@@ -104,13 +103,6 @@ def test_256_ranks_and_what_each_must_be_told(tmp_path, monkeypatch):
     torch.save(random_weights(random.Random(7), 24), path)
     monkeypatch.setattr("shardload._engine.session.MEETING_S", 60)
     monkeypatch.setattr(group_channel, "MEETING_S", 60)
-    check = Exchange._check
-
-    def uncounted(self, incoming, receive):
-        self._channel._group.received -= len(receive)
-        check(self, incoming, receive)
-
-    monkeypatch.setattr(Exchange, "_check", uncounted)
     for size in (64, 256):
         results = run_ranks(size, lambda group: load_layout(group, {"uri": path}, 7, Config()))
         assert_each_has_its_part(results, torch.load(path), 7)
@@ -137,13 +129,14 @@ def test_a_failure_before_any_call_reaches_every_rank(blow, path, monkeypatch):
     step = group_channel.GroupChannel._step
     expected = OSError if isinstance(blow, OSError) else shardload.WorldError
 
-    def failing(self, payload, *arguments, error=None):
+    def failing(self, *arguments, error=None, **keywords):
         if self.rank == 1 and error is None and next(calls) == moment:
             if blow == "death":
-                self.hang_up()
+                self._path.hang_up()
+                self._group._world.barrier.abort()
             else:
                 raise type(blow)(*blow.args)
-        return step(self, payload, *arguments, error=error)
+        return step(self, *arguments, error=error, **keywords)
 
     monkeypatch.setattr(group_channel.GroupChannel, "_step", failing)
     moment = -1
@@ -221,5 +214,7 @@ def test_a_gpu_groups_device_is_its_own_then_the_callers_then_a_guess(monkeypatc
     bound = torch.device("cuda:3")
     assert device_of_group("cuda", bound, "cuda:1") == bound
     assert device_of_group("cuda", None, torch.device("cuda:1")) == "asked for cuda:1"
+    assert device_of_group("cuda", None, "cpu") == "asked for auto"
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # as `set_device` leaves it
     assert device_of_group("cuda", None, "cpu") == "asked for cuda"
     assert device_of_group("cpu", bound, "cuda:1") == torch.device("cpu")

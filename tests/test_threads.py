@@ -57,6 +57,11 @@ def test_work_gets_done_when_no_more_threads_can_start(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    with closing(ThreadPool(4, "pool")) as pool:
+    def start_one_only(thread):
         monkeypatch.setattr(threading.Thread, "start", refuse)
+        start(thread)
+
+    start = threading.Thread.start
+    with closing(ThreadPool(4, "pool")) as pool:
+        monkeypatch.setattr(threading.Thread, "start", start_one_only)
         assert [pool.submit(lambda n=n: n).result() for n in range(5)] == [*range(5)]

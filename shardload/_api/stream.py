@@ -106,7 +106,7 @@ def stream(
             a bar in a terminal or notebook.
         config: Tuning and limits.
     """
-    channel = Channel() if group is None else channel_for(group, device)
+    channel = channel_for(False if group is None else group, device)
     with channel.sharing_errors():
         job = make_job(
             uri,

@@ -16,6 +16,7 @@ class ThreadPool:
 
     ThreadPoolExecutor starts, wakes and ends its threads one after another, and beside a busy
     thread each step waits 5 ms for the interpreter lock. Here many take that step at once.
+    No thread starts before the first task, so Ctrl-C cannot leave one that nobody will close.
     """
 
     def __init__(self, limit: int, name: str) -> None:
@@ -28,8 +29,7 @@ class ThreadPool:
         self._lock = threading.Lock()
         # So that `submit` never waits for a thread to start.
         self._needs_workers: SimpleQueue[bool] = SimpleQueue()
-        self._starter = threading.Thread(target=self._start_workers, name=name, daemon=True)
-        self._starter.start()
+        self._starter: threading.Thread | None = None
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -42,6 +42,9 @@ class ThreadPool:
                 self._sleepers.pop().put(None)
             elif len(self._workers) < self.limit:
                 self._needs_workers.put(True)
+            if self._starter is None:
+                self._starter = threading.Thread(None, self._start_workers, self._name, daemon=True)
+                self._starter.start()
         return future
 
     def _start_workers(self) -> None:
@@ -105,8 +108,26 @@ class ThreadPool:
     def close(self) -> None:
         """Cancel, and wait for the tasks that are running."""
         self.cancel()
-        self._starter.join()
+        join(self._starter)
         # Each is started by one before it, so it has started by the time that it is joined.
         for worker in self._workers.copy():
-            if worker.ident is not None:
-                worker.join()
+            join(worker)
+
+
+def join(thread: threading.Thread | None) -> None:
+    """Ctrl-C may have come before it started."""
+    if thread is not None and thread.is_alive():
+        thread.join()
+
+
+def in_thread(action: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="shardload-task", daemon=True).start()
+    return future

@@ -209,6 +209,13 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def timeout_s_of(group: Any, device: torch.device) -> float:
+    """How long a process group waits for a rank. Some backends, such as MPI, do not say."""
+    options = getattr(group._get_backend(device), "options", None)
+    timeout = options._timeout if options else torch.distributed.constants.default_pg_timeout
+    return float(timeout.total_seconds())
+
+
 def gloo_group_on(host: str, store: Any, rank: int, size: int, timeout: Any) -> Any:
     """A gloo group that listens on one address."""
     gloo: Any = torch.distributed.ProcessGroupGloo

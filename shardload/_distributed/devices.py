@@ -34,7 +34,7 @@ def own_device(name: str, device: Device, ray_gpus: list[str] | None = None) -> 
         return torch.device("cuda", index)
     if ray_gpus:
         index = _index_of(name, ray_gpus[0])
-    else:
+    elif device == "auto":  # "cuda" is the current device, as in torch
         index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
     return torch.device("cuda", index)
 

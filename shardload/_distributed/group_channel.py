@@ -1,38 +1,78 @@
-"""A channel over a torch.distributed process group: the caller's own, or one among Ray actors."""
+"""A channel among the ranks of a process group: the caller's own, or one among Ray actors.
+
+Control messages go up and down a tree of our own links. The group carries only tensor bytes.
+"""
 
 import contextlib
-import datetime
+import operator
+import os
 import pickle
-import threading
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from concurrent.futures import wait
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
 import torch.distributed as dist
 
-from shardload._base.errors import WorldError
+from shardload._base import torch_internals
+from shardload._base.errors import IncompleteLoadError, WorldError
 from shardload._base.pausing import gc_paused
 from shardload._base.text import printable
+from shardload._base.threads import ThreadPool, in_thread
+from shardload._distributed import links
 from shardload._distributed.channel import MEETING_S, Array, Channel, Tally
 from shardload._distributed.devices import CPU, Device
 from shardload._distributed.node import this_device
 
 T = TypeVar("T")
 
-_UNUSED_TAG = 0x5AD10AD
+# Ranks that have just met connect at once, or are kept apart by a firewall.
+_CONNECT_S = 10.0
+
+
+class ControlPath:
+    """What a process keeps for one group: its links, and the one thread that uses them."""
+
+    def __init__(self, device: torch.device, host: str | None = None) -> None:
+        self.device, self.host = device, host
+        self.links: links.Links | None = None
+        self.thread = ThreadPool(1, "shardload-channel")
+        self.loss: Exception | None = None  # once set, every call raises it
+
+    def hang_up(self) -> None:
+        if self.links:
+            self.links.hang_up()
+
+    def close(self) -> None:
+        self.thread.cancel()
+        if self.links:
+            self.links.close()
+
+
+class _Ballot(NamedTuple):
+    """What a subtree of ranks has to say in one step."""
+
+    call: str
+    value: Any
+    failure: tuple[int, bytes] | None = None  # of the lowest rank that failed
 
 
 class GroupChannel(Channel):
-    """Each call starts with a vote, which is all that a failing rank has to join."""
+    """Each call is one step, which a failing rank joins with its error in place of its value."""
 
-    def __init__(self, group: Any, device: torch.device) -> None:
-        self._group, self.device = group, device
-        self.rank, self.size = group.rank(), group.size()
+    def __init__(
+        self, group: Any, path: ControlPath, device: torch.device, timeout_s: float
+    ) -> None:
+        self._group, self._path, self._timeout_s = group, path, timeout_s
+        self.rank, self.size, self.device = group.rank(), group.size(), device
         self._id = uuid.uuid4()
-        self.is_cut_off = False
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._path.loss is not None
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -41,7 +81,7 @@ class GroupChannel(Channel):
         except BaseException as error:
             if not self.is_cut_off and not self._is_known(error):
                 try:
-                    self._step(lambda: None, error=error)
+                    self._step("fail", error=error)
                 except Exception as first:
                     self._note_as_known(error)
                     # All raise the same error, but for a rank that is on its way out.
@@ -59,25 +99,33 @@ class GroupChannel(Channel):
         return error is not None
 
     def vote(self, *, busy: bool = False, nbytes: int = 0) -> Tally:
-        return self._step(lambda: None, Tally(busy, nbytes))[0]
+        return Tally(*self._step("vote", (int(busy), nbytes), _add_pairs))
 
     def sum(self, values: Array) -> Array:
-        return self._step(lambda: self._reduce(values, dist.ReduceOp.SUM))[1]
+        return self._step("sum", values, numpy.add)
 
     def maximum(self, values: Array) -> Array:
-        return self._step(lambda: self._reduce(values, dist.ReduceOp.MAX))[1]
+        return self._step("maximum", values, numpy.maximum)
+
+    def xor(self, values: Array) -> Array:
+        return self._step("xor", values, numpy.bitwise_xor)
 
     def gather(self, value: T) -> list[T]:
-        data = pickle.dumps(value) if self.rank else b""
-        found = self._step(lambda: self._gather(data))[1]
+        found = self._step("gather", [self._pickled(value)], operator.add)
         return [] if self.rank else [value, *map(pickle.loads, found[1:])]
+
+    def all_gather(self, value: T) -> list[T]:
+        return [*map(pickle.loads, self._step("all_gather", [pickle.dumps(value)], operator.add))]
 
     def broadcast(self, value: T) -> T:
         with gc_paused():
-            data = b"" if self.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        found = self._step(lambda: self._broadcast(data, 0))[1]
+            data = None if self.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        found = self._step("broadcast", data)
         with gc_paused():
             return pickle.loads(found) if self.rank else value
+
+    def _pickled(self, value: object) -> bytes:
+        return pickle.dumps(value) if self.rank else b""
 
     def from_leader(self, action: Callable[[], T]) -> T:
         with self.sharing_errors():
@@ -89,142 +137,160 @@ class GroupChannel(Channel):
                 if not self.vote(busy=running is not None).busy:
                     return self.broadcast(result)
 
+    def route(self, rows: Array, peers: Array) -> tuple[Array, Array]:
+        """Bruck's all-to-all: a row moves by each power of two in its distance."""
+
+        def pass_on(own: links.Links) -> tuple[Array, Array]:
+            held, left = rows, (peers - self.rank) % self.size
+            senders = numpy.full(len(rows), self.rank)
+            for stride in links.strides(self.size):
+                moves, table = left & stride > 0, (held, left, senders)
+                came = self._shift(own, stride, pickle.dumps([column[moves] for column in table]))
+                held, left, senders = (
+                    numpy.concatenate((column[~moves], new))
+                    for column, new in zip(table, pickle.loads(came), strict=True)
+                )
+            order = numpy.argsort(senders, kind="stable")
+            return held[order], senders[order]
+
+        return self._step("route", then=pass_on)
+
+    def _shift(self, own: links.Links, stride: int, message: bytes) -> bytearray:
+        ahead, behind = (self.rank + stride) % self.size, (self.rank - stride) % self.size
+        if self.rank & stride:  # if all sent first, full buffers would stop them all
+            came = own.receive(behind)
+            own.send(ahead, message)
+            return came
+        own.send(ahead, message)
+        return own.receive(behind)
+
     def all_to_all(
         self, send: torch.Tensor, send_sizes: Array, receive: torch.Tensor, receive_sizes: Array
     ) -> None:
         send = send.to(self.device)
         self._wait_for_device()
 
-        def trade() -> None:
+        def trade(_: links.Links) -> None:
             sizes = receive_sizes.tolist(), send_sizes.tolist()
             self._group.alltoall_base(receive, send, *sizes, dist.AllToAllOptions()).wait()
             self._wait_for_device()
 
-        self._step(trade)
-
-    def hang_up(self) -> None:
-        """Make every call of the group fail, here and on the ranks that wait for this one.
-
-        Only a dead rank's neighbours notice it. Gloo has no abort, but it closes all of a rank's
-        connections when one wait times out.
-        """
-        for peer in range(self.size) if self.device == CPU else ():
-            if peer != self.rank:
-                with contextlib.suppress(RuntimeError):
-                    waiting = self._group.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG)
-                    waiting.wait(datetime.timedelta(milliseconds=1))
-
-    def close(self) -> None:
-        """For a group that is ours alone: end its threads and connections now."""
-        self._group = None
+        self._step("all_to_all", then=trade)
 
     def _step(
         self,
-        payload: Callable[[], T],
-        own: Tally = Tally(0, 0),  # noqa: B008 - immutable
+        call: str,
+        value: Any = None,
+        combine: Callable[[Any, Any], Any] = lambda lower, _: lower,
+        *,
+        then: Callable[[links.Links], Any] | None = None,
         error: BaseException | None = None,
-    ) -> tuple[Tally, T]:
-        """In a thread, so that Ctrl-C cannot come between the vote and its payload."""
-        step = in_thread(lambda: self._vote_and_send(payload, own, error))
+    ) -> Any:
+        """On the path's thread, so that Ctrl-C cannot stop a rank halfway through."""
+        if loss := self._path.loss:
+            raise type(loss)(*loss.args)
+        ballot = _Ballot(call, value, error and (self.rank, _portable(error, self.rank)))
+        step = self._path.thread.submit(lambda: self._carry_out(ballot, combine, then, error))
         try:
             return step.result()
         except BaseException as raised:
-            if step.exception() is not None:  # which first waits for the step's end
+            # This first waits for the step's end.
+            if (own := step.exception()) and not isinstance(own, torch.OutOfMemoryError):
                 self._note_as_known(raised)
             raise
         finally:
-            del step  # its error refers to this frame
+            step = own = None  # type: ignore[assignment]  # its error refers to this frame
 
-    def _vote_and_send(
-        self, payload: Callable[[], T], own: Tally, error: BaseException | None
-    ) -> tuple[Tally, T]:
+    def _carry_out(
+        self,
+        ballot: _Ballot,
+        combine: Callable[[Any, Any], Any],
+        then: Callable[[links.Links], Any] | None,
+        error: BaseException | None,
+    ) -> Any:
+        path = self._path
         on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
         try:
             with on_device, torch.inference_mode():
-                ballot = numpy.array([error is not None, *own], numpy.int64)
-                failed, *tally = self._reduce(ballot, dist.ReduceOp.SUM).tolist()
-                if not failed:
-                    return Tally(*tally), payload()
-                ballot = numpy.array([self.size if error is None else self.rank])
-                [rank] = self._reduce(ballot, dist.ReduceOp.MIN).tolist()
-                data = self._broadcast(_portable(error, rank) if error else b"", rank)
-        except RuntimeError as trouble:
-            self.is_cut_off = True
-            self.hang_up()
-            raise WorldError(
-                f"rank {self.rank} lost contact with its group ({printable(str(trouble)[:200])}). "
-                "A rank has died, or did not make this call."
-            ) from trouble
+                own = path.links = path.links or self._connect()
+                own.timeout_s = self._timeout_s
+                _, value, failure = self._poll(own, ballot, combine)
+                if failure is None:
+                    return then(own) if then else value
+        except Exception as trouble:
+            if isinstance(trouble, torch.OutOfMemoryError) and path.links:
+                raise  # this rank's own error, and no sign of another's death
+            path.loss = loss = self._loss(trouble)
+            path.hang_up()
+            raise type(loss)(*loss.args) from trouble
+        rank, data = failure
         first = error if rank == self.rank and isinstance(error, Exception) else pickle.loads(data)
         first.add_note(f"Raised on rank {rank} of {self.size}.")
         raise first
 
-    def _reduce(self, values: Array, op: Any) -> Array:
-        tensor, options = torch.from_numpy(values.copy()).to(self.device), dist.AllreduceOptions()
-        options.reduceOp = op
-        self._group.allreduce([tensor], options).wait()
-        return tensor.cpu().numpy()
+    def _poll(
+        self, own: links.Links, ballot: _Ballot, combine: Callable[[Any, Any], Any]
+    ) -> _Ballot:
+        """Up a binomial tree, in which each subtree is a run of ranks, and down again."""
+        rank, size = self.rank, self.size
+        reach = rank & -rank or size
+        children = [rank + stride for stride in links.strides(min(reach, size - rank))]
+        for child in children:
+            ballot = _joined(ballot, _Ballot(*pickle.loads(own.receive(child))), child, combine)
+        message: bytes | bytearray
+        if rank:
+            own.send(rank - reach, pickle.dumps(tuple(ballot)))
+            message = own.receive(rank - reach)
+        else:
+            told = ballot._replace(value=None) if ballot.call == "gather" else ballot
+            message = pickle.dumps(tuple(told))
+        for child in reversed(children):
+            own.send(child, message)
+        return _Ballot(*pickle.loads(message)) if rank else ballot
 
-    def _gather(self, data: bytes) -> list[memoryview]:
-        """Each with padding after it, which pickle ignores."""
-        [most] = self._reduce(numpy.array([len(data)]), dist.ReduceOp.MAX).tolist()
-        own, options = self._tensor(data, most), dist.GatherOptions()
-        found = [torch.empty_like(own) for _ in range(self.size if self.rank == 0 else 0)]
-        options.rootRank = 0
-        self._group.gather([found] if found else [], [own], options).wait()
-        return [tensor.cpu().numpy().data for tensor in found]
+    def _connect(self) -> links.Links:
+        def add_up(values: Array) -> Array:
+            tensor = torch.from_numpy(values).to(self.device)
+            self._group.allreduce([tensor], dist.AllreduceOptions()).wait()
+            return tensor.cpu().numpy()
 
-    def _broadcast(self, data: bytes, root: int) -> memoryview:
-        data = data if self.rank == root else b""
-        [size] = self._reduce(numpy.array([len(data)]), dist.ReduceOp.MAX).tolist()
-        tensor, options = self._tensor(data, size), dist.BroadcastOptions()
-        options.rootRank = root
-        self._group.broadcast([tensor], options).wait()
-        return tensor.cpu().numpy().data
+        def find_store() -> Any:
+            # A connection of its own, since a wait would hold up torch's use of the group's.
+            return self._group.get_group_store().clone()
 
-    def _tensor(self, data: bytes, size: int) -> torch.Tensor:
-        padded = bytearray(data).ljust(size, b"\0")
-        return torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
+        return links.connect(self.rank, self.size, add_up, self._path.host, find_store, _CONNECT_S)
+
+    def _loss(self, trouble: Exception) -> Exception:
+        if isinstance(trouble, links.Garbled):
+            return IncompleteLoadError(
+                f"a message to rank {self.rank} did not arrive as it was sent. Check the network "
+                "and the ranks' memory, and load again in a new process group."
+            )
+        if isinstance(trouble, torch.OutOfMemoryError):
+            return trouble
+        return WorldError(
+            f"rank {self.rank} lost contact with its group ({printable(str(trouble)[:200])}). "
+            "A rank has died, or did not make this call."
+        )
 
     def _wait_for_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
 
-def channel_for(group: Any, device: Device = "auto") -> Channel:
-    """The group, else the default group, else this process alone.
-
-    `device` is where the caller's tensors are. It decides for a GPU group that is bound to none.
-    """
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) == 1:
-        return Channel()
-    if dist.get_rank(group) < 0:
-        raise ValueError("this process is not a member of group")
-    group, backends = group or dist.group.WORLD, dist.get_backend_config(group)
-    kind = "cpu" if "cpu" in backends else backends.partition(":")[0]
-    return GroupChannel(group, device_of_group(kind, group.bound_device_id, device))
+def _add_pairs(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+    return left[0] + right[0], left[1] + right[1]
 
 
-def device_of_group(kind: str, bound: torch.device | None, device: Device) -> torch.device:
-    if kind == "cpu":
-        return CPU
-    if bound is not None:
-        return bound
-    is_named = isinstance(device, int) or str(device).startswith(f"{kind}:")
-    return this_device("the process group", device if is_named else kind)
-
-
-def in_thread(action: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="shardload-channel", daemon=True).start()
-    return future
+def _joined(
+    lower: _Ballot, upper: _Ballot, child: int, combine: Callable[[Any, Any], Any]
+) -> _Ballot:
+    if failure := lower.failure or upper.failure:
+        return _Ballot(lower.call, None, failure)
+    if lower.call != upper.call:
+        error = WorldError(f"rank {child} is out of step. All ranks must make the same calls.")
+        return _Ballot(lower.call, None, (child, pickle.dumps(error)))
+    return _Ballot(lower.call, combine(lower.value, upper.value))
 
 
 def _portable(error: BaseException, rank: int) -> bytes:
@@ -237,3 +303,55 @@ def _portable(error: BaseException, rank: int) -> bytes:
     except Exception:
         return pickle.dumps(WorldError(f"rank {rank} failed with {type(error).__name__}: {error}"))
     return data
+
+
+_paths: weakref.WeakKeyDictionary[Any, ControlPath] = weakref.WeakKeyDictionary()
+
+
+def channel_for(group: Any, device: Device = "auto") -> Channel:
+    """The group, else the default group, else this process alone; with False, alone.
+
+    `device` is where the caller's tensors are. It decides for a GPU group that is bound to none.
+    """
+    if group is False or not (dist.is_available() and dist.is_initialized()):
+        return Channel()
+    if dist.get_world_size(group) == 1:
+        return Channel()
+    if dist.get_rank(group) < 0:
+        raise ValueError("this process is not a member of group")
+    group, backends = group or dist.group.WORLD, dist.get_backend_config(group)
+    kind = "cpu" if "cpu" in backends else backends.partition(":")[0]
+    path = _paths.get(group)
+    place = device_of_group(kind, group.bound_device_id or (path and path.device), device)
+    if path is None:
+        path = _paths[group] = ControlPath(place)
+        weakref.finalize(group, _close_path, path, os.getpid()).atexit = False
+    return GroupChannel(group, path, place, torch_internals.timeout_s_of(group, place))
+
+
+def device_of_group(kind: str, bound: torch.device | None, device: Device) -> torch.device:
+    if kind == "cpu":
+        return CPU
+    if bound is not None:
+        return bound
+    if not isinstance(device, int) and not str(device).startswith((kind, "auto")):
+        # `set_device` starts CUDA. Until then, no device has been chosen.
+        device = kind if kind != "cuda" or torch.cuda.is_initialized() else "auto"
+    found = this_device("the process group", device)
+    return found if found != CPU else this_device("the process group", kind)
+
+
+def _close_path(path: ControlPath, pid: int) -> None:
+    if os.getpid() == pid:
+        path.close()
+
+
+def _leave_in_child() -> None:
+    """Its copies of the sockets would keep the other ranks from seeing the parent die."""
+    for path in _paths.values():
+        path.loss = WorldError("a forked child is no member of its parent's group. Pass group=False.")
+        if path.links:
+            path.links.close()
+
+
+os.register_at_fork(after_in_child=_leave_in_child)

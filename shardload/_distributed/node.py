@@ -20,7 +20,9 @@ def this_node() -> NodeInfo:
 
 
 def this_device(name: str, device: Device) -> torch.device:
-    return own_device(name, device, _ray_gpus() if torch.cuda.is_available() else None)
+    # Once CUDA has been asked about, a forked child cannot use it.
+    may_be_gpu = str(device) in ("auto", "cuda") and torch.cuda.is_available()
+    return own_device(name, device, _ray_gpus() if may_be_gpu else None)
 
 
 def _ray_gpus() -> list[str] | None:

@@ -1,18 +1,41 @@
 """Makes a private gloo group among the actors of a load. It leaves their default group alone."""
 
+import contextlib
 import datetime
 import os
 import threading
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from shardload._base import torch_internals
 from shardload._base.config import Config
+from shardload._base.threads import in_thread
 from shardload._distributed.devices import CPU
-from shardload._distributed.group_channel import GroupChannel, in_thread
+from shardload._distributed.group_channel import ControlPath, GroupChannel
 
 Entries = dict[str, bytes]
+
+_UNUSED_TAG = 0x5AD10AD
+
+
+class ActorChannel(GroupChannel):
+    """Over a group that is ours alone, and so may be broken and ended."""
+
+    def hang_up(self) -> None:
+        """Make every call fail, here and on the ranks that wait for this one."""
+        self._path.hang_up()
+        # Gloo has no abort, but it closes all of a rank's connections when one wait times out.
+        for peer in set(range(self.size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                waiting = self._group.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG)
+                waiting.wait(datetime.timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        self._path.close()
+        self._path.thread.close()
+        self._group = None
 
 
 class _RelayedStore(dist.Store):
@@ -76,15 +99,17 @@ class Rendezvous:
         self._store.is_closed = True
         self._store.tell({})
 
-    def _join(self, rank: int, size: int, config: Config) -> GroupChannel:
+    def _join(self, rank: int, size: int, config: Config) -> ActorChannel:
         import ray  # only now, so that naming DistributedCheckpoint does not import it
 
         timeout = datetime.timedelta(seconds=config.world_timeout_s)
+        host = None
         if os.environ.get("GLOO_SOCKET_IFNAME"):
             group = dist.ProcessGroupGloo(self._store, rank, size, timeout)
         else:  # gloo would go by the host's name, which other nodes may not be able to reach
             host = ray.util.get_node_ip_address()
             group = torch_internals.gloo_group_on(host, self._store, rank, size, timeout)
         # It is the driver that notices a stuck worker, and knows which one it is.
-        group.set_timeout(datetime.timedelta(seconds=2 * config.worker_timeout_s))
-        return GroupChannel(group, CPU)
+        timeout_s = 2 * config.worker_timeout_s
+        group.set_timeout(datetime.timedelta(seconds=timeout_s))
+        return ActorChannel(group, ControlPath(CPU, host), CPU, timeout_s)

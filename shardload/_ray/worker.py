@@ -12,9 +12,9 @@ import torch
 
 from shardload._base.errors import ShardloadError, WorldError
 from shardload._base.text import printable
+from shardload._base.threads import in_thread
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
-from shardload._distributed.group_channel import GroupChannel, in_thread
 from shardload._distributed.node import this_device, this_node
 from shardload._engine import collective
 from shardload._engine.allocation import Allocation
@@ -24,7 +24,7 @@ from shardload._engine.report import Report
 from shardload._engine.session import Session
 from shardload._engine.shard import Shard
 from shardload._planning.selection import Selected
-from shardload._ray.rendezvous import Entries, Rendezvous
+from shardload._ray.rendezvous import ActorChannel, Entries, Rendezvous
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.work import Share, Slot, Target
@@ -175,7 +175,7 @@ def poll(_: Any, worker: _Worker, timeout_s: float) -> Status:
     if not wait([worker.running], timeout_s).done:
         return Status(False, session.progress.done, session.progress.total, None)
     error = worker.running.exception()
-    if error and isinstance(worker.channel, GroupChannel) and worker.channel.is_cut_off:
+    if error and isinstance(worker.channel, ActorChannel) and worker.channel.is_cut_off:
         raise CutOff(str(error))
     report, total = worker.running.result(), session.progress.total
     return Status(True, total, total, None if worker.rank else report)
@@ -186,10 +186,10 @@ def leave_group(_: Any, worker: _Worker) -> None:
     if worker.rendezvous is not None:
         worker.rendezvous.close()
     if worker.running is not None:
-        if not worker.running.done() and isinstance(worker.channel, GroupChannel):
+        if not worker.running.done() and isinstance(worker.channel, ActorChannel):
             worker.channel.hang_up()
         wait([worker.running])
-    if isinstance(worker.channel, GroupChannel):
+    if isinstance(worker.channel, ActorChannel):
         # Gloo's threads take tens of milliseconds to end.
         worker.closing = threading.Thread(target=worker.channel.close, name="shardload-close")
         worker.closing.start()

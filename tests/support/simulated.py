@@ -1,7 +1,9 @@
-"""Any number of ranks as threads of one process. Only the transport is not the real one."""
+"""Any number of ranks as threads of one process. Only the process group is not the real one."""
 
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from itertools import accumulate
 from types import SimpleNamespace
 from unittest import mock
@@ -9,21 +11,26 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from shardload._distributed import group_channel
+from shardload._distributed import group_channel, links
 
 _TIMEOUT_S = 120
+_this_thread = threading.local()
 _DONE = SimpleNamespace(wait=lambda *_: True)
 
 
 class ThreadGroup:
-    """What a process group does for a channel. `received` counts the bytes that reach this rank."""
+    """What a process group does for a channel, which talks over its real sockets besides.
+
+    `received` counts the control bytes that reach this rank. `tamper` may alter the tensor bytes of
+    each all-to-all, and `tamper_with_control` all else that arrives.
+    """
 
     bound_device_id = None
 
     def __init__(self, rank, world):
         self._rank, self._world = rank, world
         self.received = self.all_to_alls = 0
-        self.tamper = lambda received: None
+        self.tamper = self.tamper_with_control = lambda received: None
 
     def rank(self):
         return self._rank
@@ -40,27 +47,16 @@ class ThreadGroup:
             raise RuntimeError("connection closed by peer") from None
         return world.result
 
+    def _get_backend(self, device):
+        return SimpleNamespace(options=SimpleNamespace(_timeout=timedelta(seconds=_TIMEOUT_S)))
+
+    def get_group_store(self):
+        return SimpleNamespace(clone=lambda: self._world.store)
+
     def allreduce(self, tensors, options):
-        [tensor], op = tensors, options.reduceOp
-
-        def combine(values):
-            stacked = torch.stack(values)
-            if op == dist.ReduceOp.SUM:
-                return stacked.sum(0, dtype=tensor.dtype)
-            return stacked.amax(0) if op == dist.ReduceOp.MAX else stacked.amin(0)
-
-        self._take(tensor, self._meet("allreduce", tensor, combine))
-        return _DONE
-
-    def broadcast(self, tensors, options):
-        [tensor] = tensors
-        self._take(tensor, self._meet("broadcast", tensor, lambda v: v[options.rootRank].clone()))
-        return _DONE
-
-    def gather(self, outputs, tensors, options):
-        found = self._meet("gather", tensors[0])
-        for output, value in zip(outputs[0], found, strict=True) if outputs else ():
-            self._take(output, value)
+        [tensor], _this_thread.group = tensors, self  # the channel's thread makes this call first
+        tensor.copy_(self._meet("allreduce", tensor, lambda values: torch.stack(values).sum(0)))
+        self.tamper_with_control(tensor.view(torch.uint8).numpy().reshape(-1))
         return _DONE
 
     def alltoall_base(self, receive, send, receive_sizes, send_sizes, options):
@@ -69,24 +65,17 @@ class ThreadGroup:
         parts = [data[edges[self._rank] : edges[self._rank + 1]] for data, edges in found]
         assert list(map(len, parts)) == receive_sizes
         receive.numpy().data[:] = b"".join(parts)
-        self.received += len(receive)
         self.all_to_alls += 1
         self.tamper(receive)
         return _DONE
 
-    def recv(self, *_):
-        """A channel hangs up with this."""
-        self._world.barrier.abort()
-        return _DONE
-
-    def _take(self, tensor, value):
-        tensor.copy_(value)
-        self.received += tensor.nbytes
-
 
 def outcomes_of_ranks(size, function):
     """By rank, what `function(group)` returned or raised."""
-    world = SimpleNamespace(offers=[None] * size)
+    world = SimpleNamespace(offers=[None] * size, store=dist.HashStore())
+    groups = [ThreadGroup(rank, world) for rank in range(size)]
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     def combine():
         kinds, values = zip(*world.offers, strict=True)
@@ -100,12 +89,25 @@ def outcomes_of_ranks(size, function):
         "get_world_size": ThreadGroup.size,
         "get_backend_config": lambda _: "cpu:threads",
     }
+    receive_exactly = links._receive_exactly
+
+    def watched(link, nbytes):
+        data, group = receive_exactly(link, nbytes), _this_thread.group
+        group.received += nbytes
+        group.tamper_with_control(data)
+        return data
+
     with (
+        mock.patch.object(links, "_receive_exactly", watched),
         mock.patch.object(group_channel, "dist", SimpleNamespace(**vars(dist) | as_a_group)),
         ThreadPoolExecutor(size) as pool,
     ):
-        futures = [pool.submit(function, ThreadGroup(rank, world)) for rank in range(size)]
-        return [future.exception() or future.result() for future in futures]
+        futures = [pool.submit(function, group) for group in groups]
+        outcomes = [future.exception() or future.result() for future in futures]
+    for path in filter(None, map(group_channel._paths.get, groups)):
+        path.close()
+        path.thread.close()
+    return outcomes
 
 
 def run_ranks(size, function):
