@@ -25,7 +25,7 @@ from shardload._planning.requests import RequestPlanner
 from shardload._planning.selection import Selection, select
 from shardload._planning.splits import share_of
 from shardload._types.geometry import contiguous_stride
-from shardload._types.manifest import File, Manifest, Record
+from shardload._types.manifest import File, Manifest, Record, StoreTraits
 from shardload._types.mesh_cuts import Cut, held_runs, placed_boxes
 from shardload._types.tree import View
 from shardload._types.work import Demand, NodeInfo
@@ -55,11 +55,8 @@ def _selected():
         records=tuple(records),
         root=root,
         globals=frozenset(),
-        is_local=False,
-        buffers_reads=False,
+        store=StoreTraits(False, False, False, LATENCY_S),
         ends_at=at,
-        retries=0,
-        latency_s=LATENCY_S,
     )
     return select(manifest, Selection(), CONFIG)
 

@@ -181,27 +181,25 @@ def test_a_finished_load_keeps_no_thread_or_connection_in_the_actors(actors, buc
 def test_the_group_is_made_early_and_ends_with_a_failed_manifest(
     fails, actors, bucket, monkeypatch
 ):
-    from shardload._engine.job import Job
+    from shardload._engine import checkpoint
 
     def groups_made(_):
         from shardload._ray import worker
 
         return [bool(w.rendezvous and w.rendezvous.joined.done()) for w in worker._workers.values()]
 
-    def read_manifest(job):
+    def read_manifest(source, _):
         if fails != "at once":
             wait_until(lambda: in_actors(world, groups_made) == [[False]] * 2)
         if fails == "once the group is made":
             wait_until(
-                lambda: (
-                    job.source._on_large_file(1) or in_actors(world, groups_made) == [[True]] * 2
-                ),
+                lambda: source._on_large_file(1) or in_actors(world, groups_made) == [[True]] * 2,
                 timeout_s=20,
             )
         raise shardload.CorruptCheckpointError("no manifest")
 
     world = actors[:2]
-    monkeypatch.setattr(Job, "read_manifest", read_manifest)
+    monkeypatch.setattr(checkpoint, "read_manifest", read_manifest)
     with pytest.raises(shardload.CorruptCheckpointError, match="no manifest"):
         shardload.load_distributed(**bucket.at("x.pt"), world=world)
     wait_until(lambda: in_actors(world, groups_made) == [[]] * 2, timeout_s=20)

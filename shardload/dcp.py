@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, StorageReader
 from torch.futures import Future
 
-from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._dcp.catalog import Catalog, read_catalog
 from shardload._dcp.serving import PlanExecutor
@@ -39,6 +39,7 @@ class Reader(StorageReader):
         uri: A path, a URI or a seekable binary file. `dcp.load(checkpoint_id=...)` replaces it.
         storage_options: Settings for fsspec, such as credentials and an endpoint.
         group: The `process_group` that `dcp.load` is given, if that is not the default one.
+            With False each rank reads alone.
         strip_prefix: Taken off the front of each saved name that starts with it.
         add_prefix: Put in front of each name, after that.
         byteorder: "little" or "big", for a file that does not say.
@@ -67,7 +68,7 @@ class Reader(StorageReader):
         progress: ProgressOption = None,
         config: Config | None = None,
     ) -> None:
-        self._job = make_job(
+        self._options = load_options(
             uri,
             storage_options=storage_options,
             byteorder=byteorder,
@@ -84,7 +85,7 @@ class Reader(StorageReader):
     @property
     def checkpoint_id(self) -> str:
         """The URI without any credentials, since torch logs it."""
-        return self._job.location.name
+        return self._options.location.name
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -93,7 +94,7 @@ class Reader(StorageReader):
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id and checkpoint_id != self.checkpoint_id:
             location = Location.of(checkpoint_id, self._storage_options)
-            self._job = replace(self._job, location=location)
+            self._options = replace(self._options, location=location)
         self._catalog = self._failure = self.report = None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
@@ -104,7 +105,7 @@ class Reader(StorageReader):
             return Metadata({}, planner_data={})
         self.reset()
         try:
-            self._catalog = read_catalog(self._job).renamed(self.checkpoint_id, *self._prefixes)
+            self._catalog = read_catalog(self._options).renamed(self.checkpoint_id, *self._prefixes)
         except Exception as error:
             self._failure = error
             raise
@@ -126,13 +127,13 @@ class Reader(StorageReader):
         if self._catalog is None:
             raise RuntimeError("call read_metadata before read_data, as dcp.load does")
         executor = PlanExecutor(self._channel(plan), self._catalog, plan.items, planner)
-        self.report = executor.run(replace(self._job, began=time.perf_counter()))
+        self.report = executor.run(replace(self._options, began=time.perf_counter()))
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
     def _channel(self, plan: LoadPlan) -> Channel:
-        if plan.storage_data == _Loaders(1) or not dist.is_initialized():
+        if self._group is False or plan.storage_data == _Loaders(1) or not dist.is_initialized():
             return Channel()
         if plan.storage_data == _Loaders(dist.get_world_size(self._group)):
             return channel_for(self._group)

@@ -1,24 +1,18 @@
 """A checkpoint plugin for Lightning's Trainer and Fabric."""
 
 import importlib
-import pickle
 from typing import Any
 
-from shardload._api.load import load
-from shardload._api.options import Checksum, StorageOptions, Uri, make_job
+from shardload._api.load import load, read_whole
+from shardload._api.options import Checksum, StorageOptions, Uri, load_options
 from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
-from shardload._distributed.devices import CPU
 from shardload._distributed.group_channel import channel_for
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import run
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
-from shardload._planning.splits import share_of
-from shardload._rebuild.builder import Builder
-from shardload._rebuild.resolver import Resolver
+from shardload._storage.location import Location
 
 __all__ = ["CheckpointIO"]
 
@@ -90,12 +84,9 @@ class CheckpointIO(_TorchCheckpointIO):
             options["weights_only"] = weights_only
         if map_location != "cpu":
             return load(path, map_location, on_report=self._keep, **options)
-        job = make_job(path, byteorder=None, **options)
-        channel = _channel(job) if self._share_reads else Channel()
-        with channel.sharing_errors():
-            checkpoint, report = job.run(lambda job: _load_whole(channel, job))
-            channel.vote()
-        self._keep(report)
+        asked = load_options(path, byteorder=None, **options)
+        channel = _channel(asked.location) if self._share_reads else Channel()
+        checkpoint, self.report = run(asked, channel, lambda opened: read_whole(opened, "cpu"))
         return checkpoint
 
     def _keep(self, report: Report) -> None:
@@ -106,21 +97,9 @@ for _plugins in _PLUGINS:
     _plugins.CheckpointIO.register(CheckpointIO)
 
 
-def _channel(job: Job) -> Channel:
+def _channel(location: Location) -> Channel:
     # A local path may be each node's own copy, and the page cache already shares it on one.
-    if job.location.scheme in ("file", "handle"):
+    if location.scheme in ("file", "handle"):
         return Channel()
     channel = channel_for(None)
-    is_one_checkpoint = channel.broadcast(len(set(channel.gather(job.location.name))) == 1)
-    return channel if is_one_checkpoint else Channel()
-
-
-def _load_whole(channel: Channel, job: Job) -> tuple[Any, Report]:
-    manifest = collective.shared_manifest(channel, job)
-    selected = job.select(manifest)
-    share = share_of(selected, channel.size, channel.rank, "replicate")
-    allocation = Allocation(manifest.uri, share.demand, [CPU] * len(share.demand.targets), None)
-    report = collective.fill(channel, job, manifest, allocation, selected.skipped, str(CPU))
-    # Looked up now: while it resumes, Lightning swaps in an unpickler that knows its old names.
-    resolver = Resolver(manifest.uri, job.reading.weights_only, pickle.Unpickler)
-    return Builder(resolver, share.slots, allocation.targets, "cpu").build(selected.root), report
+    return channel if len(set(channel.all_gather(location.name))) == 1 else Channel()

@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import Checksum, StorageOptions, Uri, make_job
+from shardload._api.options import Checksum, StorageOptions, Uri, load_options
 from shardload._api.stream import TensorStream
 from shardload._base import hosts
 from shardload._base.config import Config
-from shardload._base.errors import IncompleteLoadError, UnsupportedFormatError
+from shardload._base.errors import UnsupportedFormatError
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
 from shardload._distributed.group_channel import channel_for
-from shardload._engine import collective
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.options import LoadOptions
 from shardload._engine.progress import ProgressOption
+from shardload._engine.restarts import require_same_listing
 from shardload._model import pretrained_folder
 from shardload._model.conversions import OLDEST_TRANSFORMERS
 from shardload._model.pending import Feed, Pending
@@ -75,7 +76,7 @@ def from_pretrained(
     """
     channel = channel_for(group)
     with channel.sharing_errors(), tempfile.TemporaryDirectory() as scratch:
-        job = make_job(
+        asked = load_options(
             _location(uri, storage_options, options),
             storage_options=None,
             byteorder=None,
@@ -84,7 +85,7 @@ def from_pretrained(
             checksum=checksum,
             progress=progress,
         )
-        folder, file = pretrained_folder.split(job.location, options.pop("subfolder", None) or "")
+        folder, file = pretrained_folder.split(asked.location, options.pop("subfolder", None) or "")
         usual = pretrained_folder.weight_names(
             options.pop("variant", None), options.pop("use_safetensors", None)
         )
@@ -92,7 +93,7 @@ def from_pretrained(
         contents = channel.from_leader(
             lambda: pretrained_folder.read(
                 folder,
-                job.config,
+                asked.config,
                 names,
                 needs_config=options.get("config") is None,
                 with_code=bool(options.get("trust_remote_code")),
@@ -109,7 +110,7 @@ def from_pretrained(
         else:
             weights = folder.child(contents.weights)
         _require_supported(weights, config)
-        with _arriving(channel, replace(job, location=weights)) as state:
+        with _arriving(channel, replace(asked, location=weights)) as state:
             result = cls.from_pretrained(
                 None, *model_args, config=config, state_dict=state, **options
             )
@@ -181,17 +182,16 @@ def _require_supported(weights: Location, config: Any) -> None:
 
 
 @contextmanager
-def _arriving(channel: Channel, job: Job) -> Iterator[dict[str, Any]]:
+def _arriving(channel: Channel, asked: LoadOptions) -> Iterator[dict[str, Any]]:
     """The state dict. It is read in the order that Transformers asks in, so that little waits."""
     saved: list[Selected] = []
 
-    def select(job: Job) -> Selected:
-        manifest = collective.shared_manifest(channel, job, stream_bytes=job.config.stream_bytes)
-        saved.append(selected := job.select(manifest))
+    def arrange(checkpoint: Checkpoint) -> Selected:
+        saved.append(selected := checkpoint.selected)
         names = sorted(selected.tensors, key=dot_natural_key)
         return replace(selected, tensors={name: selected.tensors[name] for name in names})
 
-    tensors = TensorStream(channel, job, select, CPU, in_order=True)
+    tensors = TensorStream(asked, channel, CPU, arrange)
     # The other ranks must hear of an error in Transformers before the stream closes on them.
     with tensors, channel.sharing_errors():
         if is_deepspeed_zero3_enabled():  # it takes only real tensors
@@ -207,14 +207,7 @@ def _arriving(channel: Channel, job: Job) -> Iterator[dict[str, Any]]:
         finally:
             feed.stop()
         # The stream starts again by itself, but Transformers has only seen the first listing.
-        if _listing(saved[0]) != _listing(saved[-1]):
-            raise IncompleteLoadError(
-                f"{manifest.uri}: its header was damaged on the way. Load it again."
-            )
-
-
-def _listing(selected: Selected) -> list[tuple[Any, ...]]:
-    return [(name, info.shape, info.dtype) for name, info in selected.tensors.items()]
+        require_same_listing(manifest, saved[-1].manifest)
 
 
 def _read_generation_config(model: Any, folder: Path, options: dict[str, Any]) -> None:

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import shardload
+from shardload._formats.dcp.prediction import TRAILER_BYTES
 from shardload._formats.manifest_builder import ParseOptions
 from shardload._formats.reader import read_manifest
 from shardload._storage.location import Location
-from shardload._types.manifest import CRC_TRAILER_BYTES
+from shardload._storage.source import Source
 from tests.support import samples
 from tests.support.bucket import patient
 from tests.support.compare import assert_same
@@ -37,7 +38,8 @@ def test_dcp_metadata_runs_no_code(tmp_path):
 
 
 def manifest_of(path, **options):
-    return read_manifest(Location.of(path), ParseOptions(**options), shardload.Config())
+    with Source(Location.of(path), shardload.Config()) as source:
+        return read_manifest(source, ParseOptions(**options))
 
 
 def test_no_flipped_bit_in_the_metadata_gives_a_wrong_tensor(tmp_path):
@@ -102,8 +104,8 @@ def test_predictions_equal_what_torch_wrote(tmp_path):
         ours, read = predicted.records[info.node.record], exact.tensors[name].node
         theirs = exact.records[read.record]
         assert (info.node.region, ours.offset, ours.nbytes) == (read.region, *theirs[2:4])
-        assert data[ours.mark_offset : ours.offset].startswith(ours.mark)
-        end = ours.offset + ours.nbytes + CRC_TRAILER_BYTES
+        assert data[ours.header_offset : ours.offset].startswith(ours.expected_header)
+        end = ours.offset + ours.nbytes + TRAILER_BYTES
         assert int.from_bytes(data[end - 4 : end], "little") == theirs.crc
 
 

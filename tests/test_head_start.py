@@ -11,9 +11,8 @@ import torch
 
 import shardload
 from integration.support.workers import wait_until
-from shardload._engine import head_start, memory, session
+from shardload._engine import checkpoint, head_start, memory, session
 from shardload._engine.arena import Arena
-from shardload._engine.job import Job
 from shardload._engine.pipeline import Pipeline
 from shardload._storage.transport import Transport
 from shardload._types.work import NodeInfo, Target
@@ -45,17 +44,17 @@ def collapse_huge_pages(address, nbytes):
 def prepared(bucket, monkeypatch):
     """What was made ready by the time that the manifest had been read."""
 
-    def read_manifest(job, *rest):
-        manifest = real(job, *rest)
-        if job.source and job.source._reserver:
-            job.source._reserver.join()
-            found["reserve"] = job.source._reserve
+    def read_manifest(source, reading):
+        manifest = real(source, reading)
+        if source._reserver:
+            source._reserver.join()
+            found["reserve"] = source._reserve
         return manifest
 
     bucket.put("x.pt", state())
-    found, real = {"reserve": None, "connections": 0}, Job.read_manifest
+    found, real = {"reserve": None, "connections": 0}, checkpoint.read_manifest
     monkeypatch.setattr(head_start, "_LEAST_BYTES", MIB)
-    monkeypatch.setattr(Job, "read_manifest", read_manifest)
+    monkeypatch.setattr(checkpoint, "read_manifest", read_manifest)
     monkeypatch.setattr(Transport, "warm_up", lambda _, count: found.update(connections=count))
     return found
 

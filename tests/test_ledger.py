@@ -12,24 +12,41 @@ from hypothesis import strategies as st
 import shardload
 from shardload._distributed.channel import Channel
 from shardload._distributed.group_channel import channel_for
-from shardload._engine.blame import Blame
-from shardload._engine.ledger import Ledger, digest_of
+from shardload._engine.ledger import Ledger
+from shardload._engine.receipts import Receipts, digest_of
+from shardload._formats.manifest_builder import ParseOptions
 from shardload._types.work import Chunk, Receipt
 from tests.support.cases import save
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 
 VALUES = torch.arange(256, dtype=torch.uint8)
 MANIFEST = shardload.inspect(io.BytesIO(save({"layer": {"weight": VALUES}})))
-BLAME = Blame(MANIFEST, MANIFEST.records, 2)
+
+
+class Books:
+    """A ledger with one transfer."""
+
+    def __init__(self, channel, chunks, checksum=True, **options):
+        crossing = [0] if channel else []
+        if channel is None:
+            (channel := Channel()).rank = 2
+        self._ledger = Ledger(channel, MANIFEST, ParseOptions(checksum=checksum), 1 << 20)
+        self._receipts = Receipts(self._ledger.diagnosis, chunks, crossing=crossing, **options)
+        self.enter = self._receipts.enter
+
+    def suspects(self):
+        found = self._ledger.audit(self._receipts, is_last=True)
+        return found.chunks if found else []
+
+    @property
+    def statuses(self):
+        return {self._ledger.findings.status} - {"unavailable"}
 
 
 def ledger_for(spans, channel=None, **options):
     chunks = [Chunk(0, *span) for span in spans]
     receipts = [Receipt(*c, zlib.crc32(VALUES[c.start : c.stop].numpy())) for c in chunks]
-    crossing = [0] if channel else []
-    options = {"crossing": crossing, "partial": (), "expected": {}, "checksum": True} | options
-    ledger = Ledger(channel or Channel(), BLAME, MANIFEST.records, chunks, **options)
-    return ledger, chunks, receipts
+    return Books(channel, chunks, **options), chunks, receipts
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -108,10 +125,13 @@ def test_so_are_plans_of_several_ranks_that_do_not(spans):
 
 def test_a_record_is_corrupt_only_once_it_reads_the_same_twice():
     ledger, chunks, [good] = ledger_for([(0, 256)])
-    for crc, verdict in ((1, False), (2, False), (2, True)):
+    for crc in (1, 2):
         ledger.enter(chunks, [good._replace(crc=crc)])
-        assert (ledger.suspects() == [], bool(ledger.damage)) == (verdict, verdict)
-    assert BLAME.corruption(ledger.damage).tensors == ("layer.weight",)
+        assert ledger.suspects() == chunks
+    ledger.enter(chunks, [good._replace(crc=2)])
+    with pytest.raises(shardload.CorruptCheckpointError) as caught:
+        ledger.suspects()
+    assert caught.value.tensors == ("layer.weight",)
 
 
 def test_a_chunk_that_has_read_the_same_twice_is_not_read_again():
@@ -126,11 +146,12 @@ def test_only_the_chunk_with_a_bad_header_is_read_again():
     ledger.enter(chunks, [first._replace(flaw="has a bad header"), second])
     assert ledger.suspects() == chunks[:1]
     ledger.enter(chunks[:1], [first._replace(flaw="has a bad header")])
-    assert (ledger.suspects(), ledger.damage) == ([], {0: "has a bad header"})
+    with pytest.raises(shardload.CorruptCheckpointError, match="has a bad header"):
+        ledger.suspects()
 
 
 def test_part_of_a_record_is_verified_only_against_a_known_digest():
-    digest = digest_of(ledger_for([(16, 40), (40, 100)])[2], 256)
+    digest = digest_of(ledger_for([(16, 40), (40, 100)])[2], MANIFEST.records[0])
     for expected, suspects, statuses in [
         ({}, 0, {"partial"}),
         ({0: digest}, 0, {"verified"}),

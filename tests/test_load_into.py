@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 import shardload
 from shardload._model.filling import Filling
 from shardload._model.layout import accelerator_of
-from shardload._types.manifest import Misread
+from shardload._types.restart import Restart
 from tests.support.bucket import patient
 from tests.support.cases import big_endian, flip, save
 from tests.support.compare import assert_same, raw
@@ -398,7 +398,12 @@ def test_a_gpu_group_is_told_the_models_device():
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_misread_header_starts_the_load_again_only_if_all_is_rewritten(strict, monkeypatch):
-    source, model, faults, read = net(), net(), [Misread("header")], Filling.read
+    source, model, faults, read = (
+        net(),
+        net(),
+        [Restart(shardload.IncompleteLoadError("header"), is_misread=True)],
+        Filling.read,
+    )
 
     def fail_once(filling):
         if faults:

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 import shardload
 from shardload import MismatchError
 from shardload._model.filling import Filling
-from shardload._types.manifest import Misread
+from shardload._types.restart import Restart
 from shardload.dcp import Reader
 from tests.support import dtensors, samples
 from tests.support.cases import flip, save
@@ -208,7 +208,7 @@ def test_a_refusal_on_the_second_try_remembers_what_the_first_wrote(tmp_path, mo
     def misread(filling):
         read(filling)
         torch.save(net(7).state_dict(), tmp_path / "x.pt")
-        raise Misread("header")
+        raise Restart(shardload.IncompleteLoadError("header"), is_misread=True)
 
     torch.save(net().state_dict(), tmp_path / "x.pt")
     read = Filling.read

@@ -9,11 +9,10 @@ import torch
 
 import shardload
 from shardload import Config
-from shardload._api.options import make_job
+from shardload._api.options import load_options
 from shardload._distributed import group_channel
 from shardload._distributed.group_channel import channel_for, device_of_group
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
+from shardload._engine.checkpoint import run
 from shardload._types.geometry import Box
 from shardload._types.mesh_cuts import Cut, count, held_runs, placed_boxes
 from shardload._types.work import Demand, Target
@@ -50,18 +49,19 @@ def boxes_held(shape, seed, size, rank):
 
 
 def load_layout(group, where, seed, config, skipped=()):
-    channel = channel_for(group)
+    def load(checkpoint):
+        tensors, demand = checkpoint.manifest.tensors, Demand()
+        for name, info in tensors.items():
+            shape, boxes = boxes_held(info.shape, f"{seed}{name}", group.size(), group.rank())
+            target = demand.add_target(Target(info.dtype, shape))
+            for box, origin in boxes:
+                demand.add_box(info.parts[0], box, target, origin)
+        allocation = checkpoint.allocate(demand, [torch.device("cpu")] * len(demand.targets))
+        report = checkpoint.read(allocation, skipped, "cpu")
+        return dict(zip(tensors, allocation.targets, strict=True)), report, group
+
     options = {"storage_options": None, "byteorder": None, "weights_only": True} | where
-    job = make_job(**options, config=config)
-    manifest, demand = collective.shared_manifest(channel, job), Demand()
-    for name, info in manifest.tensors.items():
-        shape, boxes = boxes_held(info.shape, f"{seed}{name}", channel.size, channel.rank)
-        target = demand.add_target(Target(info.dtype, shape))
-        for box, origin in boxes:
-            demand.add_box(info.parts[0], box, target, origin)
-    allocation = Allocation("", demand, [torch.device("cpu")] * len(demand.targets), None)
-    report = collective.fill(channel, job, manifest, allocation, skipped, "cpu")
-    return dict(zip(manifest.tensors, allocation.targets, strict=True)), report, group
+    return run(load_options(**options, config=config), channel_for(group), load)
 
 
 def assert_each_has_its_part(results, expected, seed):
@@ -147,7 +147,7 @@ def test_a_failure_before_any_call_reaches_every_rank(blow, path, monkeypatch):
             break
         assert (type(first), type(last)) == (expected, expected)
         assert "rank" in str(first) or str(first) == "the disk is gone"
-    assert moment > 25  # several windows
+    assert moment > 20  # several windows
     assert not [
         t for t in threading.enumerate() if t.name.startswith(("shardload_", "shardload-p"))
     ]

@@ -475,3 +475,16 @@ def test_ranks_add_up_their_terms(seed, bucket):
         assert held
         for tensor in [torch.cat(held)] if split == "rows" else held:
             assert torch.equal(tensor, state[name])
+
+
+def test_a_checksum_that_arrived_wrong_does_not_make_a_sound_object_damaged(bucket):
+    path = bucket.folder / (name := put(bucket))
+    right = bucket.kept[path]
+
+    def only_at_first(request):
+        bucket.kept[path] = wrong.pop() if wrong else right
+
+    wrong, bucket.intercept = [right._replace(value="AAAAAA==")], only_at_first
+    loaded, report = load(bucket.at(name))
+    assert_same(loaded, weights())
+    assert (report.checksum, report.retries > 0) == ("verified", True)

@@ -5,14 +5,18 @@ import gc
 import os
 import pickle
 import sys
+import threading
 
 import pytest
 import torch
 
 import shardload
 from integration.support.workers import wait_until
+from shardload import dcp
 from shardload._base.pausing import gc_paused
 from shardload._engine.reader import Reader
+from shardload._storage.source import Source
+from tests.support import samples
 
 
 @pytest.fixture
@@ -62,27 +66,20 @@ def test_a_long_pause_costs_no_scan_and_leaves_a_callers_freeze_alone(has_frozen
         gc.unfreeze()
 
 
-def test_threads_switch_sooner_during_a_load_and_no_longer(path):
-    def note(*_):
-        seen.append(sys.getswitchinterval())
-        if (child := os.fork()) == 0:
-            os._exit(sys.getswitchinterval() != usual)
-        seen.append(os.waitpid(child, 0)[1])
+@pytest.mark.parametrize(
+    "kind", ["torch", "legacy", "safetensors-shards", "dcp", "zero3", "paddle"]
+)
+def test_no_setting_is_changed_while_the_store_is_waited_for(kind, tmp_path, monkeypatch):
+    def attempt(self, name, action):
+        if threading.current_thread() is threading.main_thread():
+            seen.add((gc.isenabled(), sys.getswitchinterval()))
+        return real(self, name, action)
 
-    seen, usual = [], sys.getswitchinterval()
-    shardload.load(path, weights_only=False, progress=note)
-    with pytest.raises(shardload.UnsafeCheckpointError):
-        shardload.load(path)
-    assert seen[:2] == [0.0005, 0]
-    assert sys.getswitchinterval() == usual
-
-
-def test_a_switch_interval_set_during_a_load_stays(path):
-    usual = sys.getswitchinterval()
-    shardload.load(path, weights_only=False, progress=lambda *_: sys.setswitchinterval(0.25))
-    found = sys.getswitchinterval()
-    sys.setswitchinterval(usual)
-    assert found == 0.25
+    path, real, seen = samples.write(kind, tmp_path), Source.attempt, set()
+    monkeypatch.setattr(Source, "attempt", attempt)
+    shardload.load(path)
+    dcp.Reader(path).read_metadata()
+    assert seen == {(True, sys.getswitchinterval())}
 
 
 def test_extra_is_built_under_the_allow_list_of_the_call(path):

@@ -10,7 +10,7 @@ import torch
 
 import shardload
 from shardload import Config
-from shardload._engine.job import Job
+from shardload._engine import checkpoint
 from shardload._storage.source import RangeReader
 from tests.support.cases import flip, save
 from tests.support.compare import assert_same, raw
@@ -84,15 +84,15 @@ def test_a_saved_crc_that_arrived_wrong_is_corrected_from_the_directory(bucket, 
 def test_a_file_replaced_before_its_directory_is_read_again_is_not_called_corrupt(
     bucket, monkeypatch
 ):
-    read_manifest = Job.read_manifest
+    read_manifest = checkpoint.read_manifest
 
-    def after_a_replacement(self, skew=0):
-        if skew:
+    def after_a_replacement(source, reading):
+        if reading.fresh:
             bucket.put("x.pt", SAVED)
-        return read_manifest(self, skew)
+        return read_manifest(source, reading)
 
     bucket.put("x.pt", flip(save(SAVED), MIDDLE))
-    monkeypatch.setattr(Job, "read_manifest", after_a_replacement)
+    monkeypatch.setattr(checkpoint, "read_manifest", after_a_replacement)
     with pytest.raises(shardload.SourceChangedError):
         shardload.load(**bucket.at("x.pt", "http"))
 

@@ -1,23 +1,20 @@
 """A checkpoint's tensors as bare values, for the calls that build none of its objects."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from shardload._api.options import make_job
-from shardload._api.stream import TensorStream
-from shardload._base.errors import IncompleteLoadError, MismatchError
-from shardload._distributed.channel import Channel
-from shardload._engine.job import Job
+from shardload._api.options import load_options
+from shardload._base.errors import MismatchError
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.options import LoadOptions
 from shardload._formats.byte_order import unit_width
 from shardload._formats.naming import plain_view
-from shardload._planning.selection import Selected, can_cast
-from shardload._storage.store import changed
+from shardload._planning.selection import can_cast
 from shardload._types.geometry import Box, Region, Shape, contiguous_stride
-from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.manifest import TensorInfo
 from shardload._types.tree import Dense, View
 
 _BLOCK_ELEMENTS = 1 << 22
@@ -25,26 +22,9 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _INTEGERS = (*_SIGNED.values(), torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
-def job_for(uri: Any, **options: Any) -> Job:
+def options_for(uri: Any, **keywords: Any) -> LoadOptions:
     # Only bare values are built, so no code runs, whatever classes the checkpoint names.
-    return make_job(uri, byteorder=None, weights_only=False, progress=None, **options)
-
-
-def open_stream(job: Job, select: Callable[[Job], Selected]) -> TensorStream:
-    """In the order of the selection, except that tensors which share bytes come together."""
-    return TensorStream(Channel(), job, select, torch.device("cpu"), in_order=True)
-
-
-def require_unchanged(earlier: Manifest, now: Manifest) -> None:
-    """A stream starts again by itself, but what was planned from its first manifest does not."""
-
-    def listing(manifest: Manifest) -> list[tuple[Any, ...]]:
-        return [(t.name, t.shape, t.dtype, len(t.parts)) for t in manifest.tensors.values()]
-
-    if now.files != earlier.files:
-        raise changed(now.files[0])
-    if listing(now) != listing(earlier):
-        raise IncompleteLoadError(f"{now.uri}: its header was damaged on the way. Try again.")
+    return load_options(uri, byteorder=None, weights_only=False, progress=None, **keywords)
 
 
 def require_values(name: str, tensors: Collection[TensorInfo], verb: str) -> None:
@@ -54,14 +34,15 @@ def require_values(name: str, tensors: Collection[TensorInfo], verb: str) -> Non
         raise MismatchError(f"{name}: found {what} to {verb}. Check the path and the filters.")
 
 
-def note_a_part(job: Job, manifest: Manifest) -> None:
-    """Whoever names one file may mean just that. A folder is meant whole."""
+def note_on_a_part(checkpoint: Checkpoint) -> str | None:
+    """What to warn of. Whoever names one file may mean just that, but a folder is meant whole."""
+    location, manifest = checkpoint.options.location, checkpoint.manifest
     if manifest.part_of is None:
-        return
+        return None
     message = f"{manifest.uri} is {manifest.part_of}."
-    if job.location.handle is None and all(f.path != job.location.path for f in manifest.files):
-        raise MismatchError(f"{job.location.name} was not read, because {message}")
-    warnings.warn(message, stacklevel=3)
+    if location.handle is None and all(file.path != location.path for file in manifest.files):
+        raise MismatchError(f"{location.name} was not read, because {message}")
+    return message
 
 
 def dense_value(info: TensorInfo) -> Dense | None:

@@ -6,7 +6,8 @@ order. So each is streamed alone into digests of blocks, and only unequal blocks
 
 import hashlib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,14 +18,13 @@ from shardload._api import bare_values
 from shardload._base.config import MIB
 from shardload._base.errors import IncompleteLoadError
 from shardload._base.text import quoted
-from shardload._distributed.channel import Channel
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
-from shardload._engine.job import Job
+from shardload._distributed.devices import CPU
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.streaming import Batches
 from shardload._planning.blocks import box_slot
-from shardload._planning.selection import Selected
+from shardload._planning.bundles import rounds_of
 from shardload._types.geometry import Box, add
-from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.manifest import TensorInfo
 from shardload._types.work import Share
 
 _ROUND_BYTES = 128 * MIB  # of each checkpoint, when blocks are read again
@@ -71,36 +71,23 @@ class _Block(NamedTuple):
 class Side:
     """One of the two checkpoints."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        hopeful, _ = job.tries()
-        self.manifest: Manifest = hopeful.read_manifest()
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.manifest = checkpoint, checkpoint.manifest
         self.checksum: str | None = None
-
-    def select(self, names: Collection[str]) -> Selected:
-        """Raises if the ranks saved different values under one of `names`."""
-        disputed = {name: why for name, why in self.manifest.disputed.items() if name in names}
-        selected = self.job.select(replace(self.manifest, disputed=disputed))
-        return replace(selected, manifest=self.manifest)
 
     def info(self, part: Part, label: str = "") -> TensorInfo:
         return bare_values.bare(label, self.manifest.tensors[part.saved_name].parts[part.position])
 
     def digests(self, parts: Parts) -> dict[_Block, bytes]:
-        def select(job: Job) -> Selected:
-            if not job.reading.predict:  # it has had to start again
-                earlier, self.manifest = self.manifest, job.read_manifest()
-                bare_values.require_unchanged(earlier, self.manifest)
-            labelled = {
-                f"{at}:{n}": part for n, own in parts.items() for at, part in enumerate(own)
-            }
-            place = {name: at for at, name in enumerate(self.manifest.tensors)}
-            order = sorted(labelled, key=lambda label: place[labelled[label].saved_name])
-            tensors = {label: self.info(labelled[label], label) for label in order}
-            return replace(self.select(()), tensors=tensors)
-
-        found = {}
-        with bare_values.open_stream(self.job, select) as stream:
+        labelled = {f"{at}:{n}": part for n, own in parts.items() for at, part in enumerate(own)}
+        place = {name: at for at, name in enumerate(self.manifest.tensors)}
+        order = sorted(labelled, key=lambda label: place[labelled[label].saved_name])
+        tensors = {label: self.info(labelled[label], label) for label in order}
+        batches, found = (
+            Batches(CPU, lambda _: replace(self.checkpoint.select(()), tensors=tensors)),
+            {},
+        )
+        with closing(batches.within(self.checkpoint)) as stream:
             for label, tensor in stream:
                 at, _, name = label.partition(":")
                 for box in bare_values.blocks_of(tuple(tensor.shape)):
@@ -108,20 +95,20 @@ class Side:
                     data = bare_values.bytes_of(tensor[box.slices], block.dtype)
                     found[block] = hashlib.sha256(data).digest()
                 del tensor  # before the next one is read
-        self.checksum = stream.report.checksum
+        self.checksum = batches.report.checksum if batches.report else None
         return found
 
     def read(self, parts: Parts, blocks: Iterable[_Block]) -> list[torch.Tensor]:
         """They were checked the first time, so the records around them are not read again."""
-        share, manifest = Share(), self.manifest
+        share, opened = Share(), self.checkpoint
         for block in blocks:
             dense = self.info(parts[block.tensor][block.part]).node
             box_slot(share, dense, block.box, dense.dtype)
-        cpus = [torch.device("cpu")] * len(share.demand.targets)
-        allocation = Allocation(manifest.uri, share.demand, cpus, None)
-        job = replace(self.job, reading=replace(self.job.reading, checksum=False), progress=False)
-        skipped = {item.record for item in share.demand.items}
-        collective.fill(Channel(), job, manifest, allocation, skipped, "cpu")
+        reading = replace(opened.options.reading, checksum=False)
+        options = replace(opened.options, reading=reading, progress=False)
+        unchecked = Checkpoint(options, opened.channel, opened.source, self.manifest)
+        allocation = unchecked.allocate(share.demand, [CPU] * len(share.demand.targets))
+        unchecked.read(allocation, {item.record for item in share.demand.items}, "cpu")
         return allocation.targets
 
 
@@ -136,7 +123,8 @@ def compare(a: Side, in_a: Parts, b: Side, in_b: Parts) -> dict[str, ValueDiff]:
         return found
     first, second = a.digests(in_a), b.digests(in_b)
     unequal = [block for block, digest in first.items() if second[block] != digest]
-    for blocks in _rounds(unequal):
+    sizes = [math.prod(block.box.shape) * max(4, block.dtype.itemsize) for block in unequal]
+    for blocks in (unequal[each] for each in rounds_of(sizes, _ROUND_BYTES)):
         for block, x, y in zip(blocks, a.read(in_a, blocks), b.read(in_b, blocks), strict=True):
             found[block.tensor] = _with_block(found[block.tensor], block, x, y)
             if not found[block.tensor].differing:
@@ -145,15 +133,6 @@ def compare(a: Side, in_a: Parts, b: Side, in_b: Parts) -> dict[str, ValueDiff]:
                     f"{quoted(block.tensor)} when it was read again. Compare them again."
                 )
     return found
-
-
-def _rounds(blocks: list[_Block]) -> Iterator[list[_Block]]:
-    start = size = 0
-    for at, block in enumerate(blocks, 1):
-        size += math.prod(block.box.shape) * max(4, block.dtype.itemsize)
-        if size >= _ROUND_BYTES or at == len(blocks):
-            yield blocks[start:at]
-            start, size = at, 0
 
 
 def _with_block(total: ValueDiff, block: _Block, a: torch.Tensor, b: torch.Tensor) -> ValueDiff:

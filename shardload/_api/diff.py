@@ -1,5 +1,6 @@
 """`diff`: where two checkpoints differ."""
 
+import warnings
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from shardload._api.block_diff import Part, Side, ValueDiff
 from shardload._api.extras import extras_of, paired
 from shardload._api.options import StorageOptions, Uri
 from shardload._base.config import Config
+from shardload._distributed.channel import Channel
+from shardload._engine.checkpoint import Checkpoint, run
 from shardload._planning.selection import Globs, Selection, can_cast
 from shardload._types.manifest import TensorInfo
 
@@ -98,11 +101,24 @@ def diff(
         config: Tuning and limits.
     """
     selection = Selection.of(include, exclude, strip_prefix, add_prefix, None)
-    jobs = [bare_values.job_for(x, storage_options=storage_options, config=config) for x in (a, b)]
-    left, right = sides = [Side(job) for job in jobs]
-    for side in sides:
-        bare_values.note_a_part(side.job, side.manifest)
-    extras = [extras_of(side.manifest) for side in sides]
+    first, second = (
+        bare_values.options_for(uri, storage_options=storage_options, config=config)
+        for uri in (a, b)
+    )
+
+    def compare(left: Checkpoint) -> tuple[DiffResult, list[str | None]]:
+        right = left.open_another(second)
+        notes = [bare_values.note_on_a_part(side) for side in (left, right)]
+        return _compare(Side(left), Side(right), selection), notes
+
+    result, notes = run(first, Channel(), compare)
+    for note in filter(None, notes):
+        warnings.warn(note, stacklevel=2)
+    return result
+
+
+def _compare(left: Side, right: Side, selection: Selection) -> DiffResult:
+    extras = [extras_of(side.manifest) for side in (left, right)]
     ours, theirs = pairing.choose(
         pairing.Saved(left.manifest.uri, left.manifest.tensors, extras[0]),
         pairing.Saved(right.manifest.uri, right.manifest.tensors, extras[1]),
@@ -138,7 +154,7 @@ def diff(
 
 
 def _tensors(side: Side, chosen: pairing.Chosen) -> dict[str, TensorInfo]:
-    saved = side.select(set(chosen.tensors.values())).tensors
+    saved = side.checkpoint.select(set(chosen.tensors.values())).tensors
     return {name: saved[saved_name] for name, saved_name in chosen.tensors.items()}
 
 

@@ -15,7 +15,10 @@ from shardload._api.stream import TensorStream
 from shardload._base.config import Config
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import listed, parse_size
-from shardload._engine.job import Job
+from shardload._distributed.channel import Channel
+from shardload._distributed.devices import CPU
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.restarts import require_same_listing
 from shardload._formats import hf_shards, listing
 from shardload._formats.folder import INDEX
 from shardload._formats.hf_shards import Slot
@@ -106,22 +109,24 @@ def export(
         raise ValueError(f"dtype must be one of {casting.DTYPES}, not {dtype!r}")
     most_bytes = parse_size(str(max_shard_size))
     filters = {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
-    job = bare_values.job_for(source, storage_options=storage_options, config=config, **filters)
+    options = bare_values.options_for(
+        source, storage_options=storage_options, config=config, **filters
+    )
     destination = Destination(Location.of(folder, storage_options))
     present = destination.names()
     _require_no_checkpoint(destination, present)
     plans: list[_Plan] = []
 
-    def select(job: Job) -> Selected:  # a stream asks again if it has to start again
-        selected = job.select(job.read_manifest())
+    def arrange(checkpoint: Checkpoint) -> Selected:  # a stream asks again if it has to start again
         if not plans:
-            plans.append(_Plan(job, selected, dtype, most_bytes))
-        return plans[0].in_order(selected)
+            plans.append(_Plan(checkpoint, dtype, most_bytes))
+        return plans[0].in_order(checkpoint.selected)
 
     try:
-        with bare_values.open_stream(job, select) as stream:
+        with TensorStream(options, Channel(), CPU, arrange) as stream:
             [plan], waiting = plans, dict[str, torch.Tensor]()
-            bare_values.note_a_part(job, plan.manifest)
+            if plan.note:
+                warnings.warn(plan.note, stacklevel=2)
             for name, slots in plan.shards.items():
                 destination.create(name, _shard_bytes(slots, plan.casts, stream, waiting))
             next(stream, None)  # its last checks
@@ -159,26 +164,24 @@ def export(
 class _Plan:
     """What goes in which shard, and in which dtype."""
 
-    def __init__(
-        self, job: Job, selected: Selected, dtype: torch.dtype | None, most_bytes: int
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None, most_bytes: int) -> None:
+        selected, self.note = checkpoint.selected, bare_values.note_on_a_part(checkpoint)
         self.manifest, tensors = selected.manifest, _plain_tensors(selected)
         bare_values.require_values(self.manifest.uri, tensors.values(), "export")
-        with job.connect() as source:
-            self.files = model_files.beside(source, self.manifest)
+        self.files = model_files.beside(checkpoint.source, self.manifest)
         self.casts = casting.Casts(selected, dtype, self.files.found.get(model_files.CONFIG))
         self.tied = _ties(tensors)
         self.left_out = list(_names_in(selected.extra()))
         self.left_out += (name for t in selected.tensors.values() for name in attributes_of(t))
         # In the order in which they will arrive, so that none has to wait in memory.
         plain = replace(selected, tensors=tensors)
-        batches = batches_of(plain, job.config.stream_bytes, in_order=True).shares
+        batches = batches_of(plain, checkpoint.options.config.stream_bytes, in_order=True).shares
         arriving = (info for batch in batches for info in batch.tensors)
         slots = (Slot(info.name, self.casts.dtypes[info.name], info.shape) for info in arriving)
         self.shards = hf_shards.shards_of(slots, most_bytes)
 
     def in_order(self, selected: Selected) -> Selected:
-        bare_values.require_unchanged(self.manifest, selected.manifest)
+        require_same_listing(self.manifest, selected.manifest)
         tensors = _plain_tensors(selected)
         order = (slot.name for slots in self.shards.values() for slot in slots)
         return replace(selected, tensors={name: tensors[name] for name in order})

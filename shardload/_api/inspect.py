@@ -2,10 +2,18 @@
 
 import torch
 
-from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
+from shardload._api.options import (
+    ByteOrder,
+    StorageOptions,
+    Uri,
+    World,
+    checked_world,
+    load_options,
+)
 from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
-from shardload._engine.job import Job
+from shardload._distributed.channel import Channel
+from shardload._engine.checkpoint import Checkpoint, run
 from shardload._planning.plan import Plan, make_plan
 from shardload._planning.selection import Globs, Selection, select
 from shardload._planning.splits import Split, check_split
@@ -29,14 +37,19 @@ def inspect(
         weights_only: With False, a file that names other classes opens too. None is called.
         config: Tuning and limits.
     """
-    job = make_job(
+    options = load_options(
         uri,
         storage_options=storage_options,
         byteorder=byteorder,
         weights_only=weights_only,
         config=config,
     )
-    return job.run(Job.read_manifest)
+    return run(options, Channel(), _allowed_manifest, head_start=None)
+
+
+def _allowed_manifest(checkpoint: Checkpoint) -> Manifest:
+    checkpoint.require_allowed(checkpoint.manifest.root)
+    return checkpoint.manifest
 
 
 def plan(

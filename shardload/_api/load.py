@@ -6,24 +6,19 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._distributed import devices
 from shardload._distributed.channel import Channel
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
 from shardload._engine.cache import TensorCache
-from shardload._engine.job import Job
-from shardload._engine.mapping import mapped_targets
-from shardload._engine.memory import CPU, tensor_over
+from shardload._engine.checkpoint import Checkpoint, run
+from shardload._engine.head_start import HeadStartSource
+from shardload._engine.memory import tensor_over
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
+from shardload._model import text_keys
 from shardload._planning.selection import Globs
-from shardload._planning.splits import share_of
 from shardload._rebuild.builder import Builder
-from shardload._rebuild.resolver import Resolver
-from shardload._types.manifest import Manifest
-from shardload._types.work import NOWHERE, Demand
 
 
 def load(
@@ -80,7 +75,7 @@ def load(
         raise TypeError("load takes one checkpoint: as its first argument, as uri= or as f=")
     if weights_only and pickle_module is not None:
         raise ValueError("pickle_module may run any code; pass weights_only=False with it")
-    job = make_job(
+    options = load_options(
         f if uri is None else uri,
         storage_options=storage_options,
         byteorder=byteorder,
@@ -97,52 +92,39 @@ def load(
         encoding=encoding,
         errors=errors,
     )
-    if mmap and job.location.scheme != "file":
-        raise ValueError(f"mmap=True needs the path of a local file, not {job.location.name}")
-    loaded, report = job.run(lambda job: _load(job, map_location, pickle_module, mmap=bool(mmap)))
+    if mmap and options.location.scheme != "file":
+        raise ValueError(f"mmap=True needs the path of a local file, not {options.location.name}")
+    stays_on_cpu = not mmap and (map_location is None or str(map_location) == "cpu")
+
+    def head_start(source: HeadStartSource) -> None:
+        source.expect_load(source.reserve if stays_on_cpu and options.keeps_all else None)
+
+    def read(checkpoint: Checkpoint) -> tuple[Any, Report]:
+        return read_whole(checkpoint, map_location, pickle_module, mmap=bool(mmap))
+
+    loaded, report = run(options, Channel(), read, head_start=head_start)
     if on_report:
         on_report(report)
     return loaded
 
 
-def _load(job: Job, map_location: Any, pickle_module: Any, *, mmap: bool) -> tuple[Any, Report]:
-    if job.source:
-        stays_on_cpu = not mmap and (map_location is None or str(map_location) == "cpu")
-        job.source.expect_load(job.source.reserve if stays_on_cpu and job.keeps_all else None)
-    manifest = job.read_manifest()
-    selected, name = job.select(manifest), manifest.uri
-    share = share_of(selected, 1, 0)
+def read_whole(
+    checkpoint: Checkpoint, map_location: Any, pickle_module: Any = None, *, mmap: bool = False
+) -> tuple[Any, Report]:
+    """The saved object, on every rank of the checkpoint's channel."""
+    name, location = checkpoint.manifest.uri, checkpoint.options.location
     locate = devices.by_saved_location(name, "cpu" if callable(map_location) else map_location)
-    places = [locate(target.location) for target in share.demand.targets]
-    allocation = _allocation(job, manifest, share.demand, places, mmap=mmap)
-    shown = ",".join(sorted(map(str, set(places) or {CPU})))
-    report = collective.fill(Channel(), job, manifest, allocation, selected.skipped, shown)
-    targets = allocation.targets
+    # Looked up now: while it resumes, Lightning swaps in an unpickler that knows its old names.
+    resolver = checkpoint.resolver(checkpoint.selected.root, (pickle_module or pickle).Unpickler)
+    share, targets, report = checkpoint.load("replicate", locate, mmap=mmap)
     if callable(map_location):
         tags = (target.location for target in share.demand.targets)
         targets = [_moved(name, *pair, map_location) for pair in zip(targets, tags, strict=True)]
-    resolver = Resolver(name, job.reading.weights_only, (pickle_module or pickle).Unpickler)
-    loaded = Builder(resolver, share.slots, targets, map_location).build(selected.root)
-    if job.location.handle is not None:  # another checkpoint may follow
-        job.location.handle.seek(job.location.origin + manifest.ends_at)
+    loaded = Builder(resolver, share.slots, targets, map_location).build(checkpoint.selected.root)
+    text_keys.restore_or_warn(checkpoint.manifest, loaded)
+    if location.handle is not None:  # another checkpoint may follow
+        location.handle.seek(location.origin + checkpoint.manifest.ends_at)
     return loaded, report
-
-
-def _allocation(
-    job: Job, manifest: Manifest, demand: Demand, places: list[torch.device], *, mmap: bool
-) -> Allocation:
-    use = job.cache_use(manifest)
-    if not mmap:
-        reserve = job.source.take_reserve() if job.source else None
-        return Allocation(manifest.uri, demand, places, use, aligned_to=manifest, reserve=reserve)
-    mapped = mapped_targets(manifest, demand, places)
-    allocation = Allocation(
-        manifest.uri, demand, places, use, given=mapped, filled=frozenset(mapped)
-    )
-    if job.reading.checksum:
-        checked = [item._replace(target=NOWHERE) for item in demand.items if item.target in mapped]
-        allocation.demand = Demand(demand.targets, [*allocation.demand.items, *checked])
-    return allocation
 
 
 def _moved(name: str, target: torch.Tensor, tag: str, map_location: Any) -> torch.Tensor:

@@ -11,17 +11,18 @@ from shardload._api.options import (
     Uri,
     World,
     checked_world,
-    make_job,
+    load_options,
 )
 from shardload._base.config import Config
+from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._engine.cache import TensorCache
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint, run
+from shardload._engine.head_start import HeadStartSource
 from shardload._engine.progress import ProgressOption
 from shardload._planning.selection import Globs
 from shardload._planning.splits import Split, check_split, share_of
 from shardload._ray.checkpoint import DistributedCheckpoint
-from shardload._rebuild.resolver import Resolver
 
 
 def load_distributed(
@@ -69,7 +70,7 @@ def load_distributed(
     from shardload._ray.world import RayWorld  # only now, since Ray is slow to import
 
     check_split(split)
-    job = make_job(
+    options = load_options(
         uri,
         storage_options=storage_options,
         byteorder=byteorder,
@@ -84,19 +85,20 @@ def load_distributed(
         cache=cache,
         progress=progress,
     )
-    ranks = RayWorld(job, checked_world(world), device)
+    ranks = RayWorld(options, checked_world(world), device)
 
-    def load(job: Job) -> DistributedCheckpoint:
-        if job.source and job.keeps_all:
-            job.source.expect_load(ranks.reserve, connects=False)
-        selected = job.select(manifest := job.read_manifest())
-        resolver = Resolver(manifest.uri, job.reading.weights_only).snapshot(manifest.globals)
-        report = ranks.load(job, selected, partial(share_of, split=split), resolver)
+    def head_start(source: HeadStartSource) -> None:
+        source.expect_load(ranks.reserve if options.keeps_all else None, connects=False)
+
+    def load(checkpoint: Checkpoint) -> DistributedCheckpoint:
+        selected = checkpoint.selected
+        resolver = checkpoint.resolver(selected.root).snapshot(checkpoint.manifest.globals)
+        report = ranks.load(checkpoint, selected, partial(share_of, split=split), resolver)
         holders = range(1 if split == "replicate" else ranks.size)
         return DistributedCheckpoint(ranks, selected, holders, resolver, report)
 
     try:
-        return job.run(load)
+        return run(options, Channel(), load, head_start=head_start)
     except BaseException:
         ranks.close()
         raise

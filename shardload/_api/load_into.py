@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._engine.cache import TensorCache
+from shardload._engine.checkpoint import run
 from shardload._engine.progress import ProgressOption
 from shardload._model.changes import Changes
 from shardload._model.layout import accelerator_of
@@ -63,6 +64,7 @@ def load_into(
             are quantized codes without their scales.
         filename: The file to load, if `uri` is a folder that holds several.
         group: The process group whose ranks share the read. None is the default group, if any.
+            With False this process reads alone.
         storage_options: Credentials and settings of the store, as fsspec takes them.
         device: Where tensors on `meta` go. "auto" is this rank's GPU, or else the CPU. A DTensor
             goes where its mesh or its FSDP offload policy says.
@@ -92,7 +94,7 @@ def load_into(
             raise ValueError("training would change the cached tensors; drop cache= or optimizer=")
         if optimizer_uri is not None and optimizer is None:
             raise ValueError("optimizer_uri= needs the optimizer to fill; pass optimizer= too")
-        job = make_job(
+        options = load_options(
             uri,
             filename=filename,
             storage_options=storage_options,
@@ -114,7 +116,7 @@ def load_into(
         optimizers = _with_keys(optimizer, optimizer_key)
         goal = Goal(model, key, strict, device, optimizers, elsewhere, folder, changes)
         # Starting again is safe: no code of the model's runs until every read has passed.
-        return job.run(lambda job: restore(channel, job, goal))
+        return run(options, channel, lambda checkpoint: restore(checkpoint, goal))
 
 
 def _beside(checkpoint: Location, uri: Any, storage_options: StorageOptions) -> Location:

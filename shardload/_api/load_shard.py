@@ -4,22 +4,18 @@ from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
-from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
 from shardload._engine.cache import TensorCache
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint, run
 from shardload._engine.progress import ProgressOption
 from shardload._engine.shard import Shard
 from shardload._planning.selection import Globs
-from shardload._planning.splits import Split, check_split, share_of
+from shardload._planning.splits import Split, check_split
 from shardload._rebuild.builder import Builder
-from shardload._rebuild.resolver import Resolver
 
 
 def load_shard(
@@ -45,7 +41,8 @@ def load_shard(
 
     Args:
         uri: A path, a URI or a seekable binary file.
-        group: A process group. By default the default one; with none, this process gets it all.
+        group: A process group. By default the default one. With False, or if there is none, this
+            process gets it all.
         storage_options: Settings for fsspec, such as credentials and an endpoint.
         device: Where the tensors go. "auto" is each rank's own GPU if it has one, else the CPU.
         split: "records" deals whole tensors by size, "ordered" in runs of saved order, "rows" cuts
@@ -67,7 +64,7 @@ def load_shard(
     channel = channel_for(group, device)
     with channel.sharing_errors():
         check_split(split)
-        job = make_job(
+        options = load_options(
             uri,
             storage_options=storage_options,
             byteorder=byteorder,
@@ -82,24 +79,17 @@ def load_shard(
             cache=cache,
             progress=progress,
         )
-        shard = job.run(lambda job: _load(channel, job, split, device))
-        channel.vote()
-    return shard
-
-
-def _load(channel: Channel, job: Job, split: Split, device: Device) -> Shard:
+        place = this_device(options.location.name, device)
     # Tensors can be dealt out only if all ranks see the same ones. Replicas may differ.
-    filters = {"include": job.selection.include, "exclude": job.selection.exclude}
-    same = {} if split == "replicate" else filters
-    manifest = collective.shared_manifest(channel, job, split=split, **same)
-    selected, place = job.select(manifest), this_device(manifest.uri, device)
-    share = share_of(selected, channel.size, channel.rank, split)
-    places = [place] * len(share.demand.targets)
-    use = job.cache_use(manifest)
-    allocation = Allocation(manifest.uri, share.demand, places, use, aligned_to=manifest)
-    report = collective.fill(channel, job, manifest, allocation, selected.skipped, str(place))
+    filters = {"include": options.selection.include, "exclude": options.selection.exclude}
+    same = {"split": split} | ({} if split == "replicate" else filters)
+    return run(options, channel, lambda checkpoint: _load(checkpoint, split, place), same)
+
+
+def _load(checkpoint: Checkpoint, split: Split, device: torch.device) -> Shard:
     # `extra` is built when it is first used, and the allow-list may have changed by then.
-    resolver = Resolver(manifest.uri, job.reading.weights_only).snapshot(manifest.globals)
-    builder = Builder(resolver, share.slots, allocation.targets, place)
-    rank, size = channel.rank, channel.size
-    return Shard(share, builder, selected.extra(), rank=rank, world_size=size, report=report)
+    resolver = checkpoint.resolver(checkpoint.selected.root).snapshot(checkpoint.manifest.globals)
+    share, targets, report = checkpoint.load(split, lambda _: device)
+    builder, extra = Builder(resolver, share.slots, targets, device), checkpoint.selected.extra()
+    rank, size = checkpoint.channel.rank, checkpoint.channel.size
+    return Shard(share, builder, extra, rank=rank, world_size=size, report=report)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardload._base.config import MIB
 from shardload._base.errors import ShardloadError
+from shardload._engine.restarts import read_confirmed
 from shardload._storage.source import Source
 from shardload._types.manifest import Manifest
 
@@ -67,7 +68,5 @@ def _read(source: Source, path: str) -> bytes | None:
     with suppress(FileNotFoundError, PermissionError):
         file, _ = source.stat(path, 1)
         if 0 < file.size <= _LARGEST:
-            data = source.read(file, 0, file.size)
-            source.confirm(file)
-            return bytes(data)
+            return read_confirmed(source, file)
     return None

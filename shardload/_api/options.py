@@ -1,4 +1,4 @@
-"""Turns the keywords that the public functions share into a Job."""
+"""Turns the keywords that the public functions share into LoadOptions."""
 
 import operator
 import os
@@ -9,7 +9,7 @@ import torch
 
 from shardload._base.config import Config
 from shardload._engine.cache import TensorCache
-from shardload._engine.job import Job
+from shardload._engine.options import LoadOptions
 from shardload._engine.progress import ProgressOption
 from shardload._formats.manifest_builder import ParseOptions
 from shardload._planning.selection import Globs, Selection
@@ -22,7 +22,7 @@ Checksum = bool | Literal["required"]
 World = int | Iterable[Any]
 
 
-def make_job(
+def load_options(
     uri: Any,
     *,
     storage_options: StorageOptions,
@@ -40,7 +40,7 @@ def make_job(
     encoding: str = "utf-8",
     errors: str = "strict",
     filename: str | None = None,
-) -> Job:
+) -> LoadOptions:
     if byteorder not in (None, "little", "big"):
         raise ValueError(f"byteorder must be 'little', 'big' or None, not {byteorder!r}")
     if config is not None and not isinstance(config, Config):
@@ -49,7 +49,7 @@ def make_job(
         raise ValueError(f"checksum must be True, False or 'required', not {checksum!r}")
     required = checksum == "required"
     location = Location.of(uri, storage_options)
-    return Job(
+    return LoadOptions(
         location.child(filename) if filename else location,
         # Only False opts in: None means the safe default, as it does in torch.
         ParseOptions(

@@ -1,22 +1,25 @@
 """`stream`: tensors one by one, in bounded memory."""
 
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, make_job
+from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
+from shardload._base.errors import WorldError
+from shardload._base.threads import close_dropped
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
-from shardload._engine import collective
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.options import LoadOptions
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
-from shardload._engine.streaming import Streaming
+from shardload._engine.streaming import Batches
 from shardload._planning.selection import Globs, Selected
 
 
@@ -25,33 +28,38 @@ class TensorStream:
 
     def __init__(
         self,
+        options: LoadOptions,
         channel: Channel,
-        job: Job,
-        select: Callable[[Job], Selected],
         device: torch.device,
-        *,
-        in_order: bool = False,
+        arrange: Callable[[Checkpoint], Selected] | None = None,
     ) -> None:
-        self._streaming = Streaming(channel, job, select, device, in_order=in_order)
-        self._tensors = self._streaming.run()
-        self._close = weakref.finalize(self, self._tensors.close)
+        self._name, self._pid = options.location.name, os.getpid()
+        self._batches = Batches(device, arrange)
+        self._tensors = self._batches.run(options, channel, vars(options.selection))
+        weakref.finalize(self, close_dropped, self._tensors, self._pid)
         next(self._tensors)
 
     @property
     def report(self) -> Report:
         """The report of all ranks, once the loop has ended."""
-        if self._streaming.report is None:
+        if self._batches.report is None:
             raise RuntimeError("a stream has a report only once it has been read to its end")
-        return self._streaming.report
+        return self._batches.report
 
     def close(self) -> None:
         """Stop the reads, and free their threads and memory."""
-        self._close()
+        if os.getpid() == self._pid:
+            self._tensors.close()
 
     def __iter__(self) -> "TensorStream":
         return self
 
     def __next__(self) -> tuple[str, torch.Tensor]:
+        if os.getpid() != self._pid:
+            raise WorldError(
+                f"{self._name}: this process was forked after the stream began, and has none of "
+                "its threads. Call stream after the fork, as inside a DataLoader's worker."
+            )
         return next(filter(None, self._tensors))
 
     def __enter__(self) -> "TensorStream":
@@ -90,8 +98,8 @@ def stream(
         uri: A path, a URI or a seekable binary file.
         device: Where the tensors go. "auto" is this process's GPU if it has one.
         group: A process group, such as `torch.distributed.group.WORLD`. All its ranks make this
-            call and get every tensor in the same order, and each byte is read once. With None,
-            this process reads alone.
+            call and get every tensor in the same order, and each byte is read once. With None or
+            False, this process reads alone.
         storage_options: Settings for fsspec, such as credentials and an endpoint.
         include: Globs of the saved names to load. By default all.
         exclude: Globs of the saved names to leave out.
@@ -108,7 +116,7 @@ def stream(
     """
     channel = channel_for(False if group is None else group, device)
     with channel.sharing_errors():
-        job = make_job(
+        options = load_options(
             uri,
             storage_options=storage_options,
             byteorder=byteorder,
@@ -122,10 +130,5 @@ def stream(
             checksum=checksum,
             progress=progress,
         )
-        place = this_device(job.location.name, device)
-
-    def select(job: Job) -> Selected:
-        same = vars(job.selection) | {"Config.stream_bytes": job.config.stream_bytes}
-        return job.select(collective.shared_manifest(channel, job, **same))
-
-    return TensorStream(channel, job, select, place)
+        place = this_device(options.location.name, device)
+    return TensorStream(options, channel, place)

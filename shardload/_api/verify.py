@@ -4,15 +4,20 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Literal
 
-from shardload._api.options import ByteOrder, StorageOptions, Uri, World, checked_world, make_job
+from shardload._api.options import (
+    ByteOrder,
+    StorageOptions,
+    Uri,
+    World,
+    checked_world,
+    load_options,
+)
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint, run
 from shardload._engine.progress import ProgressOption
 from shardload._engine.report import Report
-from shardload._planning.checking import demands_to_verify, share_to_verify
+from shardload._planning.checking import share_to_verify
 from shardload._planning.selection import Globs, records_under
 
 
@@ -48,7 +53,7 @@ def verify(
         progress: Whether to draw a bar, or a function of the bytes done and the total.
         config: Tuning and limits.
     """
-    job = make_job(
+    options = load_options(
         uri,
         storage_options=storage_options,
         byteorder=byteorder,
@@ -59,25 +64,22 @@ def verify(
         checksum=checksum or True,
         progress=progress,
     )
-    is_filtered = job.selection.include is not None or job.selection.exclude
-    reading = replace(job.reading, folder="main, naming the rest" if is_filtered else "all")
-    job = replace(job, reading=replace(reading, thorough=True))
+    is_filtered = options.selection.is_filtered
+    reading = replace(options.reading, folder="main, naming the rest" if is_filtered else "all")
+    options = replace(options, reading=replace(reading, thorough=True))
     if world is None:
-        return job.run(_verify_here)
+        return run(options, Channel(), _verify_here)
     from shardload._ray.world import RayWorld
 
-    def verify_on_ranks(job: Job) -> Report:
-        selected = replace(job.select(job.read_manifest()), skipped=frozenset())
-        return ranks.load(job, selected, share_to_verify, None)
+    def verify_on_ranks(checkpoint: Checkpoint) -> Report:
+        checkpoint.require_allowed(checkpoint.selected.root)
+        selected = replace(checkpoint.selected, skipped=frozenset())
+        return ranks.load(checkpoint, selected, share_to_verify, None)
 
-    with closing(RayWorld(job, checked_world(world), "cpu")) as ranks:
-        return job.run(verify_on_ranks)
+    with closing(RayWorld(options, checked_world(world), "cpu")) as ranks:
+        return run(options, Channel(), verify_on_ranks, head_start=None)
 
 
-def _verify_here(job: Job) -> Report:
-    if job.source:
-        job.source.expect_load()
-    selected = job.select(manifest := job.read_manifest())
-    [demand] = demands_to_verify(manifest.records, records_under(selected.tensors.values()), 1)
-    allocation = Allocation(manifest.uri, demand, [], None)
-    return collective.fill(Channel(), job, manifest, allocation, (), "cpu")
+def _verify_here(checkpoint: Checkpoint) -> Report:
+    checkpoint.require_allowed(checkpoint.selected.root)
+    return checkpoint.verify(records_under(checkpoint.selected.tensors.values()))

@@ -1,5 +1,8 @@
 """The errors that callers catch. All survive pickling, so they cross processes as themselves."""
 
+import contextlib
+import traceback
+
 
 class ShardloadError(Exception):
     """Base of every error that shardload raises about a checkpoint, a store or a world."""
@@ -50,3 +53,13 @@ def damaged(name: str, cause: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"{name} is damaged: {cause}. Copy it again from its origin, or use another checkpoint."
     )
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Drop our frames' variables, or a failed load's tensors would live as long as its error."""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith("shardload."):
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        error = error.__context__

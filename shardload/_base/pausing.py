@@ -14,7 +14,7 @@ _MANY_OBJECTS = 50_000
 def gc_paused() -> Iterator[None]:
     """With 100,000 tensors the collector would take a third of the time, and free nothing.
 
-    It is off for the whole process, so use this around bursts of parsing and planning only.
+    It is off for the whole process, so use this around parsing and planning, never around a wait.
     """
     if not gc.isenabled():
         yield

@@ -1,14 +1,19 @@
 """A pool of threads that starts and ends quickly beside a thread that hogs the interpreter."""
 
+import ctypes
+import inspect
+import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Task = tuple[Future[Any], Callable[[], Any]]
+
+_LONGEST_CLOSE_S = 5.0
 
 
 class ThreadPool:
@@ -90,6 +95,7 @@ class ThreadPool:
                 future.set_result(task())
             except BaseException as error:
                 future.set_exception(error)
+        del future, task, next_task  # an error refers to this frame, and would close a cycle
         with self._lock:
             self._unfinished -= 1
         return True
@@ -131,3 +137,24 @@ def in_thread(action: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name="shardload-task", daemon=True).start()
     return future
+
+
+def close_dropped(generator: Generator[Any, None, None], pid: int) -> None:
+    """For a finalizer of a generator that owns threads, and was started in process `pid`.
+
+    The collector may call this in one of those threads, or under a lock that they need.
+    """
+    if inspect.getgeneratorstate(generator) == inspect.GEN_CLOSED:
+        return
+    if os.getpid() != pid:  # closing it, even at exit, would shut down the parent's connections
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(generator))
+        return
+    closer = threading.Thread(target=generator.close, name="shardload-close", daemon=True)
+    try:
+        closer.start()
+    except RuntimeError:  # the interpreter is ending
+        generator.close()
+    else:
+        closer.join(
+            0 if threading.current_thread().name.startswith("shardload") else _LONGEST_CLOSE_S
+        )

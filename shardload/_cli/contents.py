@@ -47,7 +47,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "byteorder": manifest.byteorder,
         "nbytes": manifest.nbytes,
         "files": len(manifest.files),
-        "has_checksums": all(record.crc is not None for record in manifest.records),
+        "has_checksums": all(record.has_crc for record in manifest.records),
         "checksums": list(manifest.checksums),
         "needs_globals": sorted(
             {found.path for found in manifest.globals} - torch_internals.default_globals().keys()

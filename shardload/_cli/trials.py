@@ -4,14 +4,12 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardload._api.options import make_job
+from shardload._api.options import load_options
 from shardload._base.config import MIB, Config
 from shardload._base.errors import MismatchError
 from shardload._base.text import format_size
 from shardload._distributed.channel import Channel
-from shardload._engine import collective
-from shardload._engine.allocation import Allocation
-from shardload._planning.checking import demands_to_verify
+from shardload._engine import checkpoint
 
 _SIZES = (4 * MIB, 16 * MIB, 64 * MIB)
 _DISK_THREADS, _CONNECTIONS = (2, 4, 8, 16), (8, 16, 32, 64, 128)
@@ -21,8 +19,10 @@ _WORTHWHILE = 1.05
 
 
 def run(uri: str, sample_bytes: int, options: dict[str, Any], config: Config) -> dict[str, Any]:
-    job = make_job(uri, storage_options=options, byteorder=None, weights_only=False, config=config)
-    manifest = job.read_manifest()
+    asked = load_options(
+        uri, storage_options=options, byteorder=None, weights_only=False, config=config
+    )
+    manifest = checkpoint.run(asked, Channel(), lambda opened: opened.manifest, head_start=None)
     sample, nbytes = [], 0
     for index, record in enumerate(manifest.records):
         if nbytes < sample_bytes:
@@ -30,17 +30,15 @@ def run(uri: str, sample_bytes: int, options: dict[str, Any], config: Config) ->
             nbytes += record.nbytes
     if not nbytes:
         raise MismatchError(f"{manifest.uri} has no tensor data to time. Use another checkpoint.")
-    [demand] = demands_to_verify(manifest.records, sample, 1)
+
+    def timed(opened: checkpoint.Checkpoint) -> float:
+        began = time.perf_counter()
+        opened.verify(sample)
+        return nbytes / (time.perf_counter() - began)
 
     def rate(chunk_bytes: int | None, concurrency: int | None) -> float:
-        tuned = replace(
-            job, config=replace(config, chunk_bytes=chunk_bytes, concurrency=concurrency)
-        )
-        began = time.perf_counter()
-        collective.fill(
-            Channel(), tuned, manifest, Allocation(manifest.uri, demand, [], None), (), "cpu"
-        )
-        return nbytes / (time.perf_counter() - began)
+        tuned = replace(config, chunk_bytes=chunk_bytes, concurrency=concurrency)
+        return checkpoint.run(replace(asked, config=tuned), Channel(), timed, head_start=None)
 
     rates: dict[tuple[int | None, int | None], float] = {}
 
@@ -50,7 +48,7 @@ def run(uri: str, sample_bytes: int, options: dict[str, Any], config: Config) ->
         return max(settings, key=rates.__getitem__)
 
     # One setting at a time: a full grid would read the sample dozens of times.
-    counts = _DISK_THREADS if manifest.is_local else _CONNECTIONS
+    counts = _DISK_THREADS if manifest.store.is_local else _CONNECTIONS
     _, count = best_of([(None, count) for count in (None, *counts)])
     best = best_of([(size, count) for size in (None, *_SIZES)])
     chunk_bytes, concurrency = (

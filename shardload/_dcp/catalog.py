@@ -24,12 +24,15 @@ from shardload._base.errors import (
 )
 from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
-from shardload._engine.job import Job
-from shardload._formats import listing
+from shardload._distributed.channel import Channel
+from shardload._engine.checkpoint import run
+from shardload._engine.options import LoadOptions
+from shardload._formats import listing, small_files
 from shardload._formats.dcp import metadata as dcp_metadata
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
+from shardload._storage.source import Source
 from shardload._types.geometry import Shape
 from shardload._types.manifest import File, Manifest, Path, TensorInfo
 from shardload._types.tree import Call, mapping_of
@@ -91,37 +94,41 @@ class Catalog:
         )
 
 
-@gc_paused()
-def read_catalog(job: Job) -> Catalog:
+def read_catalog(options: LoadOptions) -> Catalog:
     """Without a word to other ranks: programs call `read_metadata` on one rank alone."""
-    with replace(job, reading=replace(job.reading, names_only=True)).connected() as job:
-        # After damage, the manifest's reader tries again, and tells the store's from the file's.
-        with suppress(*_NO_METADATA, CorruptCheckpointError):
-            if found := _of_metadata_file(job):
-                return found
-        return _of_manifest(job.read_manifest())
+    options = replace(options, reading=replace(options.reading, names_only=True))
+    # After damage, the manifest's reader tries again, and tells the store's from the file's.
+    with (
+        suppress(*_NO_METADATA, CorruptCheckpointError),
+        Source(options.location, options.config) as source,
+    ):
+        if found := _of_metadata_file(ManifestBuilder(source, options.reading)):
+            return found
+    return run(options, Channel(), lambda opened: _of_manifest(opened.manifest), head_start=None)
 
 
-def _of_metadata_file(job: Job) -> Catalog | None:
+def _of_metadata_file(builder: ManifestBuilder) -> Catalog | None:
     """One object, where a manifest would have every rank open every rank's file."""
-    assert job.source is not None
-    builder, path = ManifestBuilder(job.source, job.reading), job.location.path
-    if job.location.handle is not None or listing.looks_like_a_file(path):
+    location = builder.source.location
+    if location.handle is not None or listing.looks_like_a_file(path := location.path):
         return None
     cached = builder.peek(builder.inside(path, ".metadata"))
     if not dcp_metadata.matches(cached.head()):
         return None
+    dcp_metadata.fetch(builder, cached)
+    small_files.confirm_all(builder)
     entries, fields = dcp_metadata.parse_with_fields(builder, cached)
     described = {
         entry.name: _tensor(entry.whole.dtype, entry.whole.shape) if entry.whole else _value()
         for entry in entries
     }
-    build = Builder(Resolver(cached.name, job.reading.weights_only), {}, [], "cpu").build
-    metadata = Metadata(described, storage_meta=_storage_meta(job.location.name))
+    build = Builder(Resolver(cached.name, builder.reading.weights_only), {}, [], "cpu").build
+    metadata = Metadata(described, storage_meta=_storage_meta(location.name))
     vars(metadata).update(build({k: v for k, v in fields.items() if k not in _DESCRIBED_ANEW}))
     return Catalog(metadata, {entry.name: entry.path for entry in entries}, (cached.file,))
 
 
+@gc_paused()
 def _of_manifest(manifest: Manifest) -> Catalog:
     if _mapping(manifest.root) is None:
         raise MismatchError(

@@ -12,21 +12,22 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.planner import LoadItemType
 
+from shardload._base.config import Config
 from shardload._base.errors import CorruptCheckpointError, MismatchError
 from shardload._base.text import quoted
 from shardload._dcp import state_dict
 from shardload._dcp.catalog import Catalog
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
-from shardload._engine import collective
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint, run
+from shardload._engine.options import LoadOptions
 from shardload._engine.report import Report, joined
 from shardload._formats.naming import name_tensors
 from shardload._model import placing, saved_dtensors, ties, writable
 from shardload._model.filling import Filling
 from shardload._model.layout import Layout, Layouts, is_plain
 from shardload._planning.blocks import Block
-from shardload._planning.bundles import bundles_of
+from shardload._planning.bundles import bundles_of, rounds_of
 from shardload._planning.selection import records_under
 from shardload._rebuild.builder import Builder
 from shardload._types.geometry import Box, add
@@ -72,10 +73,10 @@ class PlanExecutor:
         self._tensors = state_dict.tensors_of(planner, items)
         self._has_default_hooks = _has_default_hooks(planner)
 
-    def run(self, job: Job) -> Report:
-        with self._channel.sharing_errors():
-            job.run(self._try)
-        self._channel.together(lambda: self._require_shared_kept(job.location.name))
+    def run(self, options: LoadOptions) -> Report:
+        budget = {"Config.stream_bytes": options.config.stream_bytes}
+        run(options, self._channel, self._try, budget)
+        self._channel.together(lambda: self._require_shared_kept(options.location.name))
         return functools.reduce(joined, self._reports)
 
     def _require_shared_kept(self, uri: str) -> None:
@@ -83,20 +84,19 @@ class PlanExecutor:
             if ties.crc_of(tensor) != crc:
                 raise ties.contradiction(uri, name, None, "of the state dict")
 
-    def _try(self, job: Job) -> None:
-        channel = self._channel
-        budget = {"Config.stream_bytes": job.config.stream_bytes}
-        manifest = collective.shared_manifest(channel, job, **budget)
-        requests = channel.together(lambda: self._requests(job, manifest))
-        undisputed = replace(manifest, disputed={})  # none of those is asked for
-        for batch in _rounds(channel, manifest, requests, job.config.stream_bytes):
-            self._serve(Filling(channel, job, undisputed), batch)
+    def _try(self, checkpoint: Checkpoint) -> None:
+        channel, manifest, config = self._channel, checkpoint.manifest, checkpoint.options.config
+        requests = channel.together(lambda: self._requests(config, manifest))
+        selected = checkpoint.select(())  # no disputed name is asked for
+        checkpoint.require_allowed([request.node for request in requests])
+        for batch in _rounds(channel, manifest, requests, config.stream_bytes):
+            self._serve(Filling(checkpoint, selected, [request.node for request in batch]), batch)
 
-    def _requests(self, job: Job, manifest: Manifest) -> list[_ItemRead]:
+    def _requests(self, config: Config, manifest: Manifest) -> list[_ItemRead]:
         self._catalog.require_unchanged(manifest)
         state_dict.require_fillable(manifest.uri, self._tensors, self._items)
         left = (item for item in self._items if id(item) not in self._committed)
-        requests = [self._request(job, manifest, item) for item in left]
+        requests = [self._request(config, manifest, item) for item in left]
         _require_undisputed(manifest, requests)
         # Another planner may resolve every item to one buffer, or count on a commit after each.
         if self._has_default_hooks:
@@ -106,10 +106,10 @@ class PlanExecutor:
             _stage_overlaps(requests)
         return requests
 
-    def _request(self, job: Job, manifest: Manifest, item: ReadItem) -> _ItemRead:
+    def _request(self, config: Config, manifest: Manifest, item: ReadItem) -> _ItemRead:
         uri, name = manifest.uri, item.storage_index.fqn
         node = self._catalog.node(manifest, name)
-        tensors = list(name_tensors(uri, node, job.config).values())
+        tensors = list(name_tensors(uri, node, config).values())
         if item.type == LoadItemType.BYTE_IO:
             return _ItemRead(item, node, tensors)
         if len(tensors) != 1 or tensors[0].node is not node or tensors[0].kind == "meta":
@@ -230,14 +230,9 @@ def _rounds(
     places = [bundle_of.get(min(records_under(r.tensors), default=-1), 0) for r in requests]
     sizes = numpy.zeros(count, numpy.int64)
     numpy.add.at(sizes, numpy.array(places, int), [request.staged_bytes for request in requests])
-    rounds: list[list[_ItemRead]] = [[]]
-    round_of, staged = [], 0
-    for size in channel.maximum(sizes).tolist():
-        if size and staged and staged + size > budget:
-            rounds.append([])
-            staged = 0
-        staged += size
-        round_of.append(rounds[-1])
+    cuts = rounds_of(channel.maximum(sizes).tolist(), budget)
+    rounds: list[list[_ItemRead]] = [[] for _ in cuts]
+    round_of = [own for own, cut in zip(rounds, cuts, strict=True) for _ in range(count)[cut]]
     for request, place in zip(requests, places, strict=True):
         round_of[place].append(request)
     return rounds
@@ -249,7 +244,7 @@ def _bundles(manifest: Manifest) -> tuple[int, dict[int, int]]:
 
     def checked_with(_: Dense, view: View) -> Block:
         index, record = view.record, manifest.records[view.record]
-        if record.crc is None:  # only a store's checksum of the whole file can cover it
+        if not record.has_crc:  # only a store's checksum of the whole file can cover it
             index = first_in_file.setdefault(record.file, index)
         return Block(index, 0, 0)
 

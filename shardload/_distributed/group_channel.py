@@ -189,17 +189,17 @@ class GroupChannel(Channel):
         """On the path's thread, so that Ctrl-C cannot stop a rank halfway through."""
         if loss := self._path.loss:
             raise type(loss)(*loss.args)
-        ballot = _Ballot(call, value, error and (self.rank, _portable(error, self.rank)))
+        ballot = _Ballot(call, value, (self.rank, _portable(error, self.rank)) if error else None)
         step = self._path.thread.submit(lambda: self._carry_out(ballot, combine, then, error))
         try:
             return step.result()
         except BaseException as raised:
             # This first waits for the step's end.
-            if (own := step.exception()) and not isinstance(own, torch.OutOfMemoryError):
+            if self._is_known(step.exception()):
                 self._note_as_known(raised)
             raise
         finally:
-            step = own = None  # type: ignore[assignment]  # its error refers to this frame
+            del step  # its error refers to this frame
 
     def _carry_out(
         self,
@@ -226,6 +226,7 @@ class GroupChannel(Channel):
         rank, data = failure
         first = error if rank == self.rank and isinstance(error, Exception) else pickle.loads(data)
         first.add_note(f"Raised on rank {rank} of {self.size}.")
+        self._note_as_known(first)
         raise first
 
     def _poll(
@@ -322,7 +323,7 @@ def channel_for(group: Any, device: Device = "auto") -> Channel:
     group, backends = group or dist.group.WORLD, dist.get_backend_config(group)
     kind = "cpu" if "cpu" in backends else backends.partition(":")[0]
     path = _paths.get(group)
-    place = device_of_group(kind, group.bound_device_id or (path and path.device), device)
+    place = device_of_group(kind, group.bound_device_id or (path.device if path else None), device)
     if path is None:
         path = _paths[group] = ControlPath(place)
         weakref.finalize(group, _close_path, path, os.getpid()).atexit = False
@@ -349,7 +350,9 @@ def _close_path(path: ControlPath, pid: int) -> None:
 def _leave_in_child() -> None:
     """Its copies of the sockets would keep the other ranks from seeing the parent die."""
     for path in _paths.values():
-        path.loss = WorldError("a forked child is no member of its parent's group. Pass group=False.")
+        path.loss = WorldError(
+            "a forked child is no member of its parent's group. Pass group=False."
+        )
         if path.links:
             path.links.close()
 

@@ -30,6 +30,8 @@ _ADDRESS, _HELLO = struct.Struct("<16sQ16s"), struct.Struct("<16sQ")
 _LENGTH, _CRC = struct.Struct("<Q"), struct.Struct("<L")
 # With these, a node that loses power is noticed in about a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+# A rank that missed the word to enter a collective would leave the others waiting in it.
+_LONGEST_SENT_TWICE = 128
 _LARGEST_VALUE = 4 * MIB  # a TCPStore refuses 8 MiB
 
 
@@ -134,8 +136,8 @@ class SocketLinks:
 
     def receive(self, peer: int) -> bytearray:
         link = self._link(peer)
-        [nbytes] = _LENGTH.unpack(_unsealed(_receive_exactly(link, _LENGTH.size + _CRC.size)))
-        return _unsealed(_receive_exactly(link, nbytes + _CRC.size))
+        [nbytes] = _LENGTH.unpack(_unsealed(_receive_exactly(link, _sealed_size(_LENGTH.size))))
+        return _unsealed(_receive_exactly(link, _sealed_size(nbytes)))
 
     def _link(self, peer: int) -> socket.socket:
         if (link := self._sockets[peer]).gettimeout() != self.timeout_s:
@@ -191,16 +193,24 @@ class StoreLinks:
         pass
 
 
+def _sealed_size(nbytes: int) -> int:
+    return (nbytes + _CRC.size) * (2 if nbytes <= _LONGEST_SENT_TWICE else 1)
+
+
 def _sealed(data: bytes | bytearray) -> bytes:
-    return b"".join((data, _CRC.pack(zlib_ng.crc32(data))))
+    copy = data, _CRC.pack(zlib_ng.crc32(data))
+    return b"".join(copy * (2 if len(data) <= _LONGEST_SENT_TWICE else 1))
 
 
 def _unsealed(data: bytearray) -> bytearray:
-    sent = data[-_CRC.size :]
-    del data[-_CRC.size :]
-    if sent != _CRC.pack(zlib_ng.crc32(data)):
-        raise Garbled
-    return data
+    half = len(data) // 2
+    halves = [data[:half], data[half:]] if half <= _LONGEST_SENT_TWICE + _CRC.size else []
+    for copy in (*halves, data):
+        sent = copy[-_CRC.size :]
+        del copy[-_CRC.size :]
+        if sent == _CRC.pack(zlib_ng.crc32(copy)):
+            return copy
+    raise Garbled
 
 
 def _receive_exactly(link: socket.socket, nbytes: int) -> bytearray:

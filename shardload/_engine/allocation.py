@@ -1,7 +1,6 @@
 """Gets a rank ready to read: finds or allocates its targets, and says what is still wanted."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -11,51 +10,45 @@ from shardload._engine.arena import Arena
 from shardload._engine.cache import TensorCache, keys_of
 from shardload._engine.destinations import Destinations
 from shardload._storage.direct_io import ALIGNMENT
-from shardload._types.manifest import File, Manifest, Record
+from shardload._types.manifest import Manifest
 from shardload._types.work import Demand
 
 # What torch's own allocator gives, and so what a kernel may count on.
 _TENSOR_ALIGNMENT = 64
 
 
-class CacheUse(NamedTuple):
-    cache: TensorCache
-    files: Mapping[int, File] | Sequence[File]
-    records: Mapping[int, Record] | Sequence[Record]
-    context: Hashable
-
-
 class Allocation:
     """`given` holds targets that exist already; `filled` names those with the right contents.
 
-    New targets lie in `reserve` while it lasts, and so that a disk can fill them with no copy if
-    they are `aligned_to` its manifest.
+    New targets lie in `reserve` while it lasts, and so that a disk can fill them with no copy.
+    `cache_context` is all besides the file that decides what a cached target holds.
     """
 
     @gc_paused()
     def __init__(
         self,
-        name: str,
+        manifest: Manifest,
         demand: Demand,
         devices: Sequence[torch.device],
-        use: CacheUse | None,
         *,
+        cache: TensorCache | None = None,
+        cache_context: Hashable = None,
         given: Mapping[int, torch.Tensor] | None = None,
         filled: frozenset[int] = frozenset(),
         resizable: bool = False,
-        aligned_to: Manifest | None = None,
         reserve: Arena | None = None,
         is_known_to_fit: bool = False,
     ) -> None:
-        known, self._use = dict(given or {}), use
+        known, self._cache, self._records = dict(given or {}), cache, manifest.records
         self.filled = {*filled, *(i for i, device in enumerate(devices) if device.type == "meta")}
         # How far the cached targets had been checked.
         self.statuses: set[str] = set()
         self._misses: dict[int, Hashable] = {}
-        for index, key in keys_of(demand, devices, *use[1:]).items() if use else ():
-            if use is None or index in known or index in self.filled:
+        keys = {} if cache is None else keys_of(demand, devices, manifest, cache_context)
+        for index, key in keys.items():
+            if cache is None or index in known or index in self.filled:
                 continue
-            if hit := use.cache._get(key):
+            if hit := cache._get(key):
                 known[index] = hit[0].detach()
                 self.filled.add(index)
                 self.statuses.add(hit[1])
@@ -63,9 +56,11 @@ class Allocation:
                 self._misses[index] = key
         new = [index for index in range(len(devices)) if index not in known]
         targets, places = [demand.targets[i] for i in new], [devices[i] for i in new]
-        offsets = _page_offsets(aligned_to, demand) if aligned_to and aligned_to.is_local else {}
+        offsets = (
+            {} if resizable or not manifest.store.is_local else _page_offsets(manifest, demand)
+        )
         made = memory.allocate(
-            name,
+            manifest.uri,
             targets,
             places,
             resizable=resizable,
@@ -81,13 +76,13 @@ class Allocation:
 
     def commit(self, checksum: str) -> None:
         """Call once the load has passed validation."""
-        if self._use is None:
+        if self._cache is None:
             return
         items = (w for w in self.demand.items if w.target in self._misses)
-        no_crc = {w.target for w in items if self._use.records[w.record].crc is None}
+        no_crc = {w.target for w in items if not self._records[w.record].has_crc}
         for index, key in self._misses.items():
             status = "unavailable" if index in no_crc and checksum == "partial" else checksum
-            self._use.cache._put(key, self.targets[index].detach(), status)
+            self._cache._put(key, self.targets[index].detach(), status)
 
 
 def _page_offsets(manifest: Manifest, demand: Demand) -> dict[int, int]:

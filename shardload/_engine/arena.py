@@ -11,9 +11,18 @@ from shardload._base.config import MIB
 _HUGE_PAGE = 2 * MIB
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _POPULATE_STEP = 4 * MIB
+_MOST_ARENAS = 4096
 # Not mmap.madvise, which keeps the interpreter lock.
 _madvise = ctypes.CDLL(None)["madvise"]
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+_live_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def is_worth_one(nbytes: int) -> bool:
+    """Each arena takes up to three of a process's 65,530 mappings, while any tensor lives."""
+    return nbytes >= _HUGE_PAGE and len(_live_maps) < _MOST_ARENAS
 
 
 def footprint(nbytes: int) -> int:
@@ -26,6 +35,7 @@ class Arena:
 
     def __init__(self, nbytes: int) -> None:
         self._map = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
+        _live_maps.add(self._map)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._at = -self._address % _HUGE_PAGE
         self._stop = self._at + nbytes

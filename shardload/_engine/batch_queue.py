@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 import torch
 
-from shardload._distributed.channel import Channel
 from shardload._engine.allocation import Allocation
 from shardload._engine.capacity import free_bytes
+from shardload._engine.checkpoint import Checkpoint
 from shardload._engine.destinations import Destinations
-from shardload._engine.job import Job
-from shardload._engine.ledger import digest_of
+from shardload._engine.receipts import digest_of
 from shardload._engine.session import Session, Transfer
 from shardload._planning.batches import batches_of
 from shardload._planning.checking import demands_to_verify
 from shardload._planning.ranges import merged, ranges_of
 from shardload._planning.selection import Selected, records_under
 from shardload._rebuild.builder import Builder
-from shardload._rebuild.resolver import Resolver
 from shardload._types.geometry import SpanIndex
 from shardload._types.work import Receipt, Share
 
@@ -35,31 +33,31 @@ class BatchQueue:
 
     def __init__(
         self,
+        checkpoint: Checkpoint,
         session: Session,
-        channel: Channel,
-        job: Job,
         selected: Selected,
         device: torch.device,
         *,
         in_order: bool,
     ) -> None:
+        channel, options = checkpoint.channel, checkpoint.options
         self._session, self._channel, self._device = session, channel, device
-        self._manifest, self._budget = selected.manifest, job.config.stream_bytes
+        self._manifest, self._budget = selected.manifest, options.config.stream_bytes
         # In a group, each batch in flight also has this rank's stripe of it.
         if channel.size > 1:
             self._budget = self._budget * channel.size // (channel.size + 2)
-        resolver = Resolver(self._manifest.uri, job.reading.weights_only)
-        self._resolver = resolver.snapshot(self._manifest.globals)
+        nodes = [info.node for info in selected.tensors.values()]
+        self._resolver = checkpoint.resolver(nodes).snapshot(self._manifest.globals)
         shares, divided = batches_of(selected, self._budget, in_order=in_order)
         self._waiting, self._flying = deque(shares), deque[_Batch]()
         self._skipped, self._last_bytes = selected.skipped | divided, 0
         self._room = 0
         records = self._manifest.records
         in_parts = divided - selected.skipped
-        if job.reading.required:
+        if options.reading.required:
             in_parts = self._skipped & records_under(selected.tensors.values())
-        checkable = [i for i in sorted(in_parts) if records[i].crc is not None]
-        checkable = checkable if job.reading.checksum else []
+        checkable = [i for i in sorted(in_parts) if records[i].has_crc]
+        checkable = checkable if options.reading.checksum else []
         wanted = merged(ranges_of(item for share in shares for item in share.demand.items))
         session.progress.total = int((wanted[:, 2] - wanted[:, 1]).sum())
         session.progress.total += sum(records[index].nbytes for index in checkable)
@@ -107,7 +105,7 @@ class BatchQueue:
             self._skipped.intersection(scope),
             scope=scope,
             in_flight=in_flight,
-            expected={i: digest_of(found, records[i].nbytes) for i, found in known.items()},
+            expected={i: digest_of(found, records[i]) for i, found in known.items()},
         )
         return _Batch(share, allocation, transfer)
 
@@ -116,11 +114,8 @@ class BatchQueue:
         if self._room < _memory(share):
             self._room = (free_bytes(self._device) or 0) // 4
         self._room -= _memory(share)
-        demand, manifest, fits = share.demand, self._manifest, self._room >= 0
-        devices = [self._device] * len(demand.targets)
-        return Allocation(
-            manifest.uri, demand, devices, None, aligned_to=manifest, is_known_to_fit=fits
-        )
+        devices = [self._device] * len(share.demand.targets)
+        return Allocation(self._manifest, share.demand, devices, is_known_to_fit=self._room >= 0)
 
     def _check_ahead(self, large: list[int], shares: list[Share]) -> dict[int, SpanIndex[Receipt]]:
         """Read records that no batch holds whole once through, to learn the CRCs of their parts."""
@@ -135,7 +130,7 @@ class BatchQueue:
         )
         self._session.finish(transfer, is_last=False)
         by_record: dict[int, list[Receipt]] = defaultdict(list)
-        for receipts in channel.broadcast(channel.gather([*transfer.ledger.receipts.values()])):
+        for receipts in channel.all_gather([*transfer.receipts.latest.values()]):
             for receipt in receipts:
                 by_record[receipt.record].append(receipt)
         return {index: SpanIndex(receipts) for index, receipts in by_record.items()}

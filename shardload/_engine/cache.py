@@ -4,13 +4,13 @@ import threading
 import uuid
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from shardload._base.text import format_size, parse_size
-from shardload._types.manifest import File, Record
+from shardload._types.manifest import Manifest
 from shardload._types.work import Demand
 
 # The caches that were unpickled in this process, for as long as something else holds them.
@@ -91,18 +91,14 @@ def _receive(cache_id: str, max_bytes: int) -> TensorCache:
 
 
 def keys_of(
-    demand: Demand,
-    devices: Sequence[torch.device],
-    files: Mapping[int, File] | Sequence[File],
-    records: Mapping[int, Record] | Sequence[Record],
-    context: Hashable,
+    demand: Demand, devices: Sequence[torch.device], manifest: Manifest, context: Hashable
 ) -> dict[int, Hashable]:
     """By target, all that decides its contents. An object with no version is never cached."""
     sources: dict[int, list[Hashable]] = defaultdict(list)
     unversioned = set()
     for item in demand.items:
-        record = records[item.record]
-        if not (file := files[record.file]).version:
+        record = manifest.records[item.record]
+        if not (file := manifest.files[record.file]).version:
             unversioned.add(item.target)
         where = file, record.offset, record.crc, record.swap_width, item.start, item.stop
         how = item.dtype, item.region, item.origin, frozenset(item.bits or ())

@@ -16,7 +16,7 @@ from shardload._distributed.devices import CPU
 from shardload._engine.destinations import Destinations
 from shardload._engine.messages import HEADER_BYTES, Round, Traffic, pack
 from shardload._engine.pipeline import Arrival, Pipeline
-from shardload._engine.reader import Held
+from shardload._engine.reader import StripeBuffer
 from shardload._engine.ring import Buffer
 from shardload._planning import pieces as piece_tables
 from shardload._planning.pieces import Pieces
@@ -31,7 +31,7 @@ _HEADER = struct.Struct("=qq")
 
 class _Window(NamedTuple):
     number: int
-    held: Held
+    held: StripeBuffer
     arrivals: list[Arrival]
 
 
@@ -91,7 +91,7 @@ class Exchange:
         reads = self._reads.get(index, [])
         chunks = [chunk for read in reads for chunk in read.chunks]
         offsets = self._stripes.positions(*ranges_of(chunks).T[:2]) % self._stripes.width
-        held = Held(buffer, dict(zip(chunks, offsets.tolist(), strict=True)))
+        held = StripeBuffer(buffer, dict(zip(chunks, offsets.tolist(), strict=True)))
         self._flying.append(_Window(index, held, [self._pipeline.submit(r, held) for r in reads]))
 
     def finish(self, wait_for: Callable[[list[Arrival]], list[Receipt]]) -> list[Receipt]:

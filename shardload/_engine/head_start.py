@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from shardload._base.config import MIB, Config
+from shardload._base.threads import join
 from shardload._distributed.devices import CPU
 from shardload._distributed.node import this_node
 from shardload._engine.arena import Arena
@@ -40,9 +41,9 @@ class HeadStartSource(Source):
         """Call before the manifest is read. `on_large_file` gets its size, and must not wait."""
         self._on_large_file, self._connects = on_large_file, connects and not self.store.is_local
 
-    def stat(self, path: str, head_bytes: int, *, for_checksum: bool = False) -> tuple[File, bytes]:
+    def stat(self, path: str, head_bytes: int, **how: bool) -> tuple[File, bytes]:
         began = time.perf_counter()
-        file, head = super().stat(path, head_bytes, for_checksum=for_checksum)
+        file, head = super().stat(path, head_bytes, **how)
         if file.size >= _LEAST_BYTES and self._has_begun.acquire(blocking=False):
             found = tuning.Conditions((time.perf_counter() - began) / _ROUND_TRIPS)
             if self._connects:
@@ -55,10 +56,10 @@ class HeadStartSource(Source):
 
     def reserve(self, nbytes: int) -> None:
         """Fault memory in, in the background, until `take_reserve`."""
-        self._is_reserving = True
-        reserver = threading.Thread(None, self._fault_in, "shardload-reserve", (nbytes,))
-        reserver.start()
-        self._reserver = reserver
+        if not self._is_reserving:
+            self._is_reserving = True
+            self._reserver = threading.Thread(None, self._fault_in, "shardload-reserve", (nbytes,))
+            self._reserver.start()
 
     def _fault_in(self, nbytes: int) -> None:
         spare = (free_bytes(CPU) or 0) // 4
@@ -68,8 +69,7 @@ class HeadStartSource(Source):
 
     def take_reserve(self) -> Arena | None:
         self._is_reserving = False
-        if self._reserver:
-            self._reserver.join()
+        join(self._reserver)
         reserve, self._reserve = self._reserve, None
         return reserve
 

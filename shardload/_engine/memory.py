@@ -10,7 +10,7 @@ from shardload._base.config import KIB, MIB
 from shardload._base.errors import LimitError
 from shardload._base.text import format_size
 from shardload._distributed.devices import CPU
-from shardload._engine.arena import Arena, footprint
+from shardload._engine.arena import Arena, footprint, is_worth_one
 from shardload._engine.capacity import free_bytes
 from shardload._types.geometry import Shape, contiguous_stride
 from shardload._types.work import Target
@@ -69,9 +69,9 @@ def allocate(
                 f"{format_size(free + held)} free. {_ADVICE}"
             )
     try:
-        if rest := [index for index in in_arena if index not in memories]:
-            arena = Arena(sum(footprint(sizes[index]) for index in rest))
-            memories |= _carve(arena, rest, sizes, page_offsets)
+        rest = [index for index in in_arena if index not in memories]
+        if is_worth_one(nbytes := sum(footprint(sizes[index]) for index in rest)):
+            memories |= _carve(Arena(nbytes), rest, sizes, page_offsets)
         return [
             torch.frombuffer(memories[index], dtype=target.dtype).resize_(target.shape)
             if index in memories

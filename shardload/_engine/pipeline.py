@@ -10,9 +10,8 @@ import torch
 from shardload._base.threads import ThreadPool
 from shardload._engine.destinations import Destinations
 from shardload._engine.placer import Placer
-from shardload._engine.reader import Held, Origin, Reader
+from shardload._engine.reader import ReadContext, Reader, StripeBuffer
 from shardload._engine.scanning import Scan, Scanned, Scanner
-from shardload._types.checksum import StoredChecksum
 from shardload._types.work import Read, ReadTrace, Receipt
 
 T = TypeVar("T")
@@ -22,25 +21,27 @@ Arrival = Future[list[Receipt]]
 class Pipeline:
     """Reads run in the order of `submit`, whatever the calling thread does. Always `close`."""
 
-    def __init__(self, origin: Origin, devices: Iterable[torch.device], concurrency: int) -> None:
-        self._origin = origin
+    def __init__(
+        self, context: ReadContext, devices: Iterable[torch.device], concurrency: int
+    ) -> None:
+        self._context = context
         self._concurrency = concurrency
         self._pending: set[Future[Any]] = set()
         self._scanning: ThreadPool | None = None
-        self.placer = Placer(devices, origin.source.config.staging_bytes)
+        self.placer = Placer(devices, context.source.config.staging_bytes)
         self.traces: list[ReadTrace] = []
         self._pool = ThreadPool(concurrency, "shardload-reader")
 
     def widen(self, concurrency: int) -> None:
         self._pool.limit = max(self._pool.limit, concurrency)
 
-    def submit(self, read: Read, into: Destinations | Held) -> Arrival:
+    def submit(self, read: Read, into: Destinations | StripeBuffer) -> Arrival:
         """The receipts come only once the bytes have landed."""
         return self._run(partial(self._carry_out, read, into))
 
-    def scan(self, scans: Sequence[tuple[Scan, StoredChecksum]]) -> Future[list[Scanned]]:
-        origin = self._origin
-        scanner = Scanner(origin.source, origin.files, self._run, self._concurrency)
+    def scan(self, scans: Sequence[Scan], *, fresh: bool) -> Future[list[Scanned]]:
+        source, files, _, _, stored = self._context
+        scanner = Scanner(source, files, stored, self._run, self._concurrency, fresh=fresh)
         self._scanning = self._scanning or ThreadPool(1, "shardload-scanner")
         return self._watched(self._scanning.submit(partial(scanner.run, scans)))
 
@@ -52,15 +53,15 @@ class Pipeline:
         future.add_done_callback(self._pending.discard)
         return future
 
-    def _carry_out(self, read: Read, into: Destinations | Held) -> list[Receipt]:
-        reader = Reader(self._origin, self.placer, read, into)
+    def _carry_out(self, read: Read, into: Destinations | StripeBuffer) -> list[Receipt]:
+        reader = Reader(self._context, self.placer, read, into)
         self.traces.append(reader.run())
         return reader.receipts
 
     def close(self) -> None:
         self._pool.cancel()
         if not all(arrival.done() for arrival in self._pending.copy()):
-            self._origin.source.interrupt()
+            self._context.source.interrupt()
         self.placer.ring.close()
         if self._scanning:
             self._scanning.close()

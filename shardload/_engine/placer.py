@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardload._base.threads import join
 from shardload._engine import queues
 from shardload._engine.destinations import Destinations
 from shardload._engine.ring import Buffer, Ring
@@ -45,7 +46,7 @@ class Placer:
         self._inbox: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
         self._in_flight: deque[tuple[_Batch, list[queues.Fence]]] = deque()
         self._thread = threading.Thread(target=self._serve, name="shardload-placer", daemon=True)
-        self._thread.start()
+        self._is_started = threading.Lock()
 
     def follow_caller(self) -> None:
         for copies in self._queues.values():
@@ -60,6 +61,9 @@ class Placer:
     def submit(
         self, destinations: Destinations, buffer: Buffer, segments: list[Segment]
     ) -> Future[None]:
+        """Only readers call it, so Ctrl-C cannot come while the thread starts."""
+        if self._is_started.acquire(blocking=False):
+            self._thread.start()
         landed: Future[None] = Future()
         self._inbox.put(_Batch(destinations, buffer, segments, landed))
         return landed
@@ -67,7 +71,7 @@ class Placer:
     def close(self) -> None:
         """Call once nothing more will be submitted."""
         self._inbox.put(None)
-        self._thread.join()
+        join(self._thread)
         for copies in self._queues.values():
             copies.drain()
 

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from shardload._base.text import format_size
+from shardload._engine.findings import Findings
 from shardload._types.work import ReadTrace
 
 _FORMAT_VERSION = 1
@@ -35,7 +36,7 @@ class Report:
     """`checksum` is "verified", "partial", "unavailable" or "off".
 
     `checked_with` names the checksums that matched, and whose they are.
-    `unchecked` says, in sentences, what no checksum could cover.
+    `unchecked` says, in sentences, what was not checked. Only "verified" can go without one.
     """
 
     uri: str
@@ -48,6 +49,7 @@ class Report:
     _traces: tuple[list[ReadTrace], ...] = field(repr=False, compare=False)
     unchecked: tuple[str, ...] = field(default=(), repr=False)
     checked_with: tuple[str, ...] = field(default=(), repr=False)
+    _findings: Findings = field(default_factory=Findings, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values."""
@@ -126,13 +128,6 @@ def _slowest(rank: RankReport) -> str:
     return f"slowest: rank {rank.rank}, {rank.seconds:.2f} s" + (f" ({shares})" if total else "")
 
 
-def overall(statuses: Collection[str]) -> str:
-    """One word for many records, which claims no more than was checked."""
-    if "off" in statuses:
-        return "off"
-    return "partial" if len(statuses) > 1 else next(iter(statuses), "unavailable")
-
-
 def total_of(passes: Sequence[RankReport]) -> RankReport:
     """One rank's work over several loads. It has the rank, node and device of the last."""
     counts = (f.name for f in fields(RankReport) if f.name not in ("rank", "node", "device"))
@@ -142,39 +137,38 @@ def total_of(passes: Sequence[RankReport]) -> RankReport:
 
 def make_report(
     uri: str,
-    checksum: str,
+    findings: Findings,
     ranks: Sequence[RankReport],
     traces: Sequence[list[ReadTrace]],
     *,
-    other_retries: int,
     seconds: float,
-    unchecked: tuple[str, ...],
-    checked_with: tuple[str, ...],
+    notes: Sequence[str],
 ) -> Report:
+    """`notes` say what no checksum covers although the records have them."""
     return Report(
         uri,
-        checksum,
+        findings.status,
         sum(rank.bytes_read for rank in ranks),
         sum(rank.requests for rank in ranks),
-        sum(rank.retries for rank in ranks) + other_retries,
+        sum(rank.retries for rank in ranks),
         seconds,
         tuple(ranks),
         tuple(traces),
-        unchecked,
-        checked_with,
+        tuple(dict.fromkeys((*notes, *findings.reasons))),
+        tuple(sorted(findings.checked_with)),
+        findings,
     )
 
 
 def joined(first: Report, last: Report) -> Report:
-    """One report, under the name of `last`, for two loads that the same call made in turn."""
+    """One report, under the name of `last`, for two reads that the same call made in turn."""
+    reasons = {*first._findings.reasons, *last._findings.reasons}
     report = make_report(
         last.uri,
-        overall({first.checksum, last.checksum}),
+        Findings.union([first._findings, last._findings]),
         [total_of(passes) for passes in zip(first.ranks, last.ranks, strict=True)],
         [[*a, *b] for a, b in zip(first._traces, last._traces, strict=True)],
-        other_retries=0,
         seconds=first.seconds + last.seconds,
-        unchecked=tuple(dict.fromkeys((*last.unchecked, *first.unchecked))),
-        checked_with=tuple(sorted({*first.checked_with, *last.checked_with})),
+        notes=[note for note in (*last.unchecked, *first.unchecked) if note not in reasons],
     )
     return replace(report, retries=first.retries + last.retries)

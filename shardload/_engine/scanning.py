@@ -1,40 +1,62 @@
 """Reads bytes of an object only to checksum them: in parallel, but consumed in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from shardload._base.checksums import HASHES
-from shardload._base.config import KIB, MIB
+from shardload._base.config import KIB, MIB, Config
 from shardload._storage.source import Source
-from shardload._types.checksum import StoredChecksum, Term
+from shardload._types.checksum import PartialCrc, StoredChecksum
+from shardload._types.geometry import merge_spans
 from shardload._types.manifest import File
 
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 8 * MIB, 4 * KIB
 
+Span = tuple[int, int]
+
 
 class Scan(NamedTuple):
-    """Neighbouring bytes of one part, which give one term between each two edges."""
+    """Neighbouring bytes of one part of an object."""
 
     file: int
-    edges: tuple[int, ...]
-    is_hashed: bool = False
-    # Bytes to ask for besides, so that no cache or faulty link repeats an earlier answer.
-    skew: int = 0
-    by_request: bool = False  # a term for each request, whatever the inner edges
-
-    @property
-    def nbytes(self) -> int:
-        return self.edges[-1] - self.edges[0]
+    part: int
+    start: int
+    stop: int
+    # If this is the pass for the part's hash: the spans of it that nothing else has read.
+    holes: tuple[Span, ...] | None = None
 
 
 class Scanned(NamedTuple):
+    """A hash's pass covers its holes, and cancels the CRCs of what was read of the rest."""
+
     scan: Scan
-    terms: list[Term]
-    digest: bytes  # if it is hashed
+    crcs: tuple[PartialCrc, ...]
+    flaw: str = ""
+
+    @property
+    def matches_hash(self) -> bool:
+        return self.scan.holes is not None and not self.flaw
+
+
+def scan_bytes(config: Config) -> int:
+    """One request's worth, since on a bad link a run of many is hardly ever clean as a whole."""
+    return max(_SMALLEST_BLOCK, config.chunk_bytes or _LARGEST_BLOCK)
+
+
+def scans_to_fill(whole: Scan, read: Iterable[Span], most: int, *, is_hashed: bool) -> list[Scan]:
+    edges = [whole.start, *chain.from_iterable(merge_spans(read, 0)), whole.stop]
+    holes = tuple((a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b)
+    if is_hashed:
+        return [whole._replace(holes=holes)]
+    return [whole._replace(start=a, stop=b) for hole in holes for a, b in _blocks(*hole, most)]
+
+
+def _blocks(start: int, stop: int, most: int) -> Iterator[Span]:
+    return pairwise([*range(start, stop, most), stop])
 
 
 class Scanner:
@@ -44,51 +66,49 @@ class Scanner:
         self,
         source: Source,
         files: Sequence[File],
-        submit: Callable[..., "Future[memoryview]"],
+        stored: Mapping[int, StoredChecksum],
+        submit: Callable[..., "Future[bytearray]"],
         concurrency: int,
+        *,
+        fresh: bool,
     ) -> None:
-        self._source, self._files, self._submit = source, files, submit
+        self._read = partial(source.read, fresh=fresh)
+        self._files, self._stored, self._submit = files, stored, submit
         staging = source.config.staging_bytes
-        block = source.config.chunk_bytes or _LARGEST_BLOCK
-        self._block_bytes = max(_SMALLEST_BLOCK, min(block, staging // (concurrency + 1)))
+        fitting = min(scan_bytes(source.config), staging // (concurrency + 1))
+        self._block_bytes = max(_SMALLEST_BLOCK, fitting)
         self._ahead = max(1, min(concurrency, staging // self._block_bytes - 1))
 
-    def run(self, scans: Sequence[tuple[Scan, StoredChecksum]]) -> list[Scanned]:
-        blocks = self._in_order(
-            (self._files[scan.file], start, stop, scan.skew)
-            for scan, _ in scans
-            for start, stop in self._blocks_of(scan)
+    def run(self, scans: Sequence[Scan]) -> list[Scanned]:
+        blocks = self._in_order(scans)
+        return [self._consume(scan, blocks) for scan in scans]
+
+    def _in_order(self, scans: Iterable[Scan]) -> Iterator[memoryview]:
+        started = (
+            self._submit(partial(self._read, self._files[scan.file], *span))
+            for scan in scans
+            for span in _blocks(scan.start, scan.stop, self._block_bytes)
         )
-        return [self._consume(scan, stored, blocks) for scan, stored in scans]
-
-    def _blocks_of(self, scan: Scan) -> Iterator[tuple[int, int]]:
-        start, stop = scan.edges[0], scan.edges[-1]
-        return pairwise([*range(start, stop, self._block_bytes), stop])
-
-    def _in_order(self, blocks: Iterable[tuple[File, int, int, int]]) -> Iterator[memoryview]:
-        started = (self._submit(partial(self._fetch, *block)) for block in blocks)
         flying = deque(islice(started, self._ahead))
         while flying:
             block = flying.popleft().result()
             flying.extend(islice(started, 1))
-            yield block
+            yield memoryview(block)
 
-    def _fetch(self, file: File, start: int, stop: int, skew: int) -> memoryview:
-        first, last = (start - skew, stop) if start >= skew else (start, stop + skew)
-        data = self._source.read(file, first, min(last, file.size))
-        return memoryview(data)[start - first : stop - first]
-
-    def _consume(self, scan: Scan, stored: StoredChecksum, blocks: Iterator[memoryview]) -> Scanned:
-        hashed = HASHES[stored.algorithm]() if scan.is_hashed else None
-        terms, rest = [], memoryview(b"")
-        for at, stop in self._blocks_of(scan) if scan.by_request else pairwise(scan.edges):
-            between: list[Term] = []
+    def _consume(self, scan: Scan, blocks: Iterator[memoryview]) -> Scanned:
+        stored, holes = self._stored[scan.file], set(scan.holes or ())
+        hashed = None if scan.holes is None else HASHES[stored.algorithm]()
+        crcs, rest = [], memoryview(b"")
+        for start, stop in pairwise(sorted({scan.start, scan.stop, *chain.from_iterable(holes)})):
+            at, crc, is_hole = start, 0, (start, stop) in holes
             while at < stop:
                 rest = rest or next(blocks)
                 piece, rest = rest[: stop - at], rest[stop - at :]
-                stored.add(between, at, piece)
+                crc = 0 if is_hole else stored.crc.update(piece, crc)
                 if hashed:
                     hashed.update(piece)
                 at += len(piece)
-            terms += between
-        return Scanned(scan, terms, hashed.digest() if hashed else b"")
+            crcs.append(PartialCrc(scan.part, stop if hashed and not is_hole else start, stop, crc))
+        if hashed and hashed.digest() != stored.parts[scan.part].digest:
+            return Scanned(scan, tuple(crcs), f"has the hash {hashed.hexdigest()}")
+        return Scanned(scan, tuple(crcs))

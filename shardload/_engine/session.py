@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, count
 from typing import Any, TypeVar
 
 import numpy
@@ -16,28 +16,26 @@ import torch
 
 from shardload._distributed.channel import MEETING_S, Channel
 from shardload._distributed.node import this_node
-from shardload._engine.blame import Blame
+from shardload._engine.allocation import Allocation
 from shardload._engine.destinations import Destinations
 from shardload._engine.exchange import Exchange
 from shardload._engine.findings import Findings
-from shardload._engine.job import Job
-from shardload._engine.ledger import Digest, Ledger
-from shardload._engine.object_ledger import ObjectLedger
+from shardload._engine.ledger import Ledger
+from shardload._engine.options import LoadOptions
 from shardload._engine.pipeline import Arrival, Pipeline
 from shardload._engine.progress import Progress
-from shardload._engine.reader import Origin
-from shardload._engine.report import RankReport, Report, make_report, overall, total_of
-from shardload._engine.scanning import Scan, Scanned
+from shardload._engine.reader import ReadContext
+from shardload._engine.receipts import Digest, Receipts
+from shardload._engine.report import RankReport, Report, make_report, total_of
+from shardload._engine.scanning import Scan, scan_bytes
 from shardload._planning import tuning
 from shardload._planning.census import Census, RecordTable
 from shardload._planning.division import Division
 from shardload._planning.ranges import Ranges, merged, ranges_of
 from shardload._planning.requests import RequestPlanner, Requests
-from shardload._storage.source import Interrupted
-from shardload._storage.store import changed
-from shardload._types.checksum import OWN_CRCS, StoredChecksum
-from shardload._types.manifest import Manifest, Record
-from shardload._types.work import NOWHERE, ReadItem, ReadTrace
+from shardload._storage.source import Interrupted, Source
+from shardload._types.manifest import Manifest
+from shardload._types.work import NOWHERE, Chunk, ReadItem, ReadTrace
 
 log = logging.getLogger("shardload")
 T = TypeVar("T")
@@ -53,54 +51,76 @@ class Transfer:
     requests: Requests
     destinations: Destinations
     exchange: Exchange | None
-    ledger: Ledger
-    scope: Sequence[int] | None
+    receipts: Receipts
     arrivals: list[Arrival]  # of the direct reads of the latest pass
-    repairs: int = 0
+    is_repaired: bool = False
 
 
 class Session(ExitStack):
-    """Every rank makes each call, inside `with`, and inside the channel's `sharing_errors`."""
+    """Every rank makes each call, inside `with`, and inside the channel's `sharing_errors`.
 
-    def __init__(self, job: Job, manifest: Manifest, devices: Iterable[torch.device]) -> None:
+    `earlier_retries` were made before it, for the manifest, and count in its report.
+    """
+
+    def __init__(
+        self,
+        options: LoadOptions,
+        source: Source,
+        manifest: Manifest,
+        devices: Iterable[torch.device],
+        earlier_retries: int = 0,
+    ) -> None:
         super().__init__()
-        self._job, self._manifest, self._devices = job, manifest, set(devices)
+        self._options, self._source, self._manifest = options, source, manifest
+        self._devices, self._earlier_retries = set(devices), earlier_retries
         self._node = this_node()
-        self._records = list(manifest.records)
+        self._before = source.bytes_read, source.requests, source.retries
         self._pipeline: Pipeline | None = None
         self._exchange_s, self._began = 0.0, time.perf_counter()
         self._is_interrupted = False
         self._unfinished: Transfer | None = None
         self._cut_short: Transfer | None = None
-        self.findings = Findings()
         self.progress = Progress(False)
 
+    def read(
+        self, channel: Channel, allocation: Allocation, skipped: Collection[int], device: str
+    ) -> Report:
+        """All of a load as one transfer. If a rank is replaced, call again with a new channel."""
+        with channel.sharing_errors():
+            self.join(channel)
+            for status in allocation.statuses:
+                self._ledger.findings.add_cached(status)
+            transfer = self.start(allocation.demand.items, allocation.destinations, skipped)
+            self._expect(sum(chunk.stop - chunk.start for chunk in transfer.requests.chunks))
+            self.finish(transfer)
+            return self.report(device)
+
     def join(self, channel: Channel) -> None:
-        """Call first. If a rank is replaced, call again with a new channel, and start anew."""
-        job, manifest, self._channel = self._job, self._manifest, channel
-        self._blame = Blame(manifest, self._records, channel.rank)
-        self._objects = ObjectLedger(channel, job, manifest, self._blame, self._scan)
-        nodes = channel.broadcast(channel.gather(self._node))
+        """Call before `start`."""
+        options, source, manifest = self._options, self._source, self._manifest
+        self._channel, config = channel, options.config
+        self._ledger = Ledger(channel, manifest, options.reading, scan_bytes(config))
+        nodes = channel.all_gather(self._node.node)
         if self._pipeline is not None:
-            self._cut_short = self._unfinished
+            self._cut_short, self.progress.total = self._unfinished, 0
             return
-        source = self._source = job.source or self.enter_context(job.connect())
-        self._before = source.bytes_read, source.requests, source.retries
-        self.progress = self.enter_context(Progress(job.progress if channel.rank == 0 else False))
-        self._neighbours = sum(node.node == self._node.node for node in nodes)
+        self.progress = self.enter_context(Progress(False if channel.rank else options.progress))
+        self._neighbours = nodes.count(self._node.node)
         # Sizes ignore what was measured, so that the requests are the same on every run.
-        self._planner = RequestPlanner(manifest, job.config, self._threads(tuning.Conditions()))
+        self._planner = RequestPlanner(manifest, config, self._threads(tuning.Conditions()))
         is_cached = source.store.is_cached(max(manifest.files, key=lambda file: file.size))
-        self._conditions = tuning.Conditions(manifest.latency_s, is_cached)
-        origin = Origin(
-            source, manifest.files, self._records, job.reading.checksum, self._objects.checks
-        )
-        self._pipeline = Pipeline(origin, self._devices, self._threads(self._conditions))
+        self._conditions = tuning.Conditions(manifest.store.latency_s, is_cached)
+        checksum, stored = options.reading.checksum, self._ledger.parts.stored
+        context = ReadContext(source, manifest.files, manifest.records, checksum, stored)
+        self._pipeline = Pipeline(context, self._devices, self._threads(self._conditions))
         self.callback(self._pipeline.close)
 
+    def _expect(self, nbytes: int) -> None:
+        self.progress.total += int(self._channel.sum(numpy.array([nbytes]))[0])
+
     def _threads(self, found: tuning.Conditions) -> int:
-        cores, config = self._node.cores, self._job.config
-        return tuning.concurrency(self._manifest, cores, self._neighbours, config, found)
+        cores, config = self._node.cores, self._options.config
+        return tuning.concurrency(self._manifest.store, cores, self._neighbours, config, found)
 
     def interrupt(self) -> None:
         """From another thread: make the call that is waiting for reads raise."""
@@ -130,9 +150,10 @@ class Session(ExitStack):
         """
         channel, pipeline, exchange = self._channel, self._pipeline, None
         assert pipeline is not None
-        items = self._objects.want(items)
-        if self._job.reading.required:  # a record's own CRC takes all of it
-            skipped = {i for i in skipped if self._records[i].crc is None or i in (expected or ())}
+        items = self._ledger.want(items)
+        if self._options.reading.required:  # a record's own CRC takes all of it
+            records = self._manifest.records
+            skipped = {i for i in skipped if not records[i].has_crc or i in (expected or ())}
         ranges = ranges_of(items)
         division = self._divide(wanted := merged(ranges), skipped, scope)
         stripes, asked = division.stripes, ranges[:0]
@@ -156,24 +177,22 @@ class Session(ExitStack):
         if exchange:
             exchange.begin(requests.windows)
         arrivals = self._read_directly(requests, destinations)
-        ledger = Ledger(
-            channel,
-            self._blame,
-            self._records,
+        receipts = Receipts(
+            self._ledger.diagnosis,
             requests.chunks,
             crossing=division.crossing,
             partial=division.partial,
-            expected=expected or {},
-            checksum=self._job.reading.checksum,
+            expected=expected,
+            scope=scope,
         )
-        self._unfinished = Transfer(requests, destinations, exchange, ledger, scope, arrivals)
+        self._unfinished = Transfer(requests, destinations, exchange, receipts, arrivals)
         return self._unfinished
 
     def _read_directly(self, requests: Requests, destinations: Destinations) -> list[Arrival]:
         assert self._pipeline is not None
         if old := self._cut_short:  # its reads have gone on, and need not be made again
             self._cut_short = None
-            if not old.repairs and old.requests.direct == requests.direct:
+            if not old.is_repaired and old.requests.direct == requests.direct:
                 return old.arrivals
             wait(old.arrivals)
         return [self._pipeline.submit(read, destinations) for read in requests.direct]
@@ -181,7 +200,7 @@ class Session(ExitStack):
     def _divide(
         self, wanted: Ranges, skipped: Collection[int], scope: Sequence[int] | None
     ) -> Division:
-        channel, config = self._channel, self._job.config
+        channel, config = self._channel, self._options.config
         table = RecordTable(self._manifest, scope)
         sums, maxima = Census.of_ranks(table, [wanted], skipped, channel.size, config)
         # The rank with the least staging decides, since stripes are the same for all.
@@ -194,60 +213,44 @@ class Session(ExitStack):
 
         A store's checksum is checked by the transfer that completes what it covers.
         """
-        channel, ledger, requests = self._channel, transfer.ledger, transfer.requests
-        self._complete(transfer, requests, exchanges=True)
-        while True:
-            suspects = ledger.suspects()
-            if suspects and transfer.repairs >= self._job.config.retries:
-                raise self._blame.unsteady(suspects[0], transfer.repairs + 1)
-            again = self._planner.again(requests, suspects, transfer.repairs + 1)
-            counts = numpy.array([len(suspects), len(again.windows), len(ledger.damage)])
-            doubted, exchanges, damaged = channel.sum(counts).tolist()
-            if doubted:
-                log.info("%s: %d chunks failed their check", self._manifest.uri, doubted)
-                self._repeat(transfer, again, exchanges=bool(exchanges))
-            elif damaged:
-                self._correct_directory(transfer)
-            elif not self._repair_objects(transfer, is_last=is_last):
+        ledger, receipts = self._ledger, transfer.receipts
+        self._complete(transfer, transfer.requests, exchanges=True)
+        if is_last and self._options.reading.thorough and ledger.parts.stored:
+            scans = ledger.unread(receipts)
+            self._expect(sum(scan.stop - scan.start for scan in scans))
+            self._scan(scans, fresh=False)
+        for reads in count(1):
+            if (suspects := ledger.audit(receipts, is_last=is_last)) is None:
                 break
+            if (suspects.chunks or suspects.scans) and reads > self._options.config.retries:
+                raise ledger.diagnosis.unsteady(suspects.check, suspects.chunks, reads)
+            log.info("%s: some bytes failed their check; reading again", self._manifest.uri)
+            self._repair(transfer, suspects.chunks)
+            self._scan(suspects.scans, fresh=True)
         self._unfinished = None
-        self.findings.statuses |= ledger.statuses
-        if "verified" in ledger.statuses:
-            self.findings.add_verified(OWN_CRCS)
         self._exchange_s += transfer.exchange.seconds if transfer.exchange else 0.0
 
-    def _repair_objects(self, transfer: Transfer, *, is_last: bool) -> bool:
-        """Whether a store's checksum had any rank read something again."""
-        attempt = transfer.repairs + 1
-        suspects = self._objects.suspects(transfer.ledger, transfer.scope, attempt, is_last=is_last)
-        if suspects is None:
-            return False
-        log.info("%s: the store's checksum does not match; reading again", self._manifest.uri)
-        again = self._planner.again(transfer.requests, suspects, attempt)
-        [exchanges] = self._channel.sum(numpy.array([len(again.windows)])).tolist()
-        self._repeat(transfer, again, exchanges=bool(exchanges))
-        return True
-
-    def _scan(self, scans: list[tuple[Scan, StoredChecksum]]) -> list[Scanned]:
+    def _scan(self, scans: list[Scan], *, fresh: bool) -> None:
         assert self._pipeline is not None
-        self._source.count(retries=sum(bool(scan.skew) for scan, _ in scans))
-        nbytes = sum(scan.nbytes for scan, _ in scans if not scan.skew)
-        self.progress.total += int(self._channel.sum(numpy.array([nbytes]))[0])
-        scanned = self._wait_for([self._pipeline.scan(scans)])
-        for index in {scan.file for scan, _ in scans}:
+        self._source.count(retries=len(scans) * fresh)
+        scanned = self._wait_for([self._pipeline.scan(scans, fresh=fresh)] if scans else [])
+        self._confirm(scan.file for scan in scans)
+        self._ledger.enter_scans(scanned)
+
+    def _confirm(self, files: Iterable[int]) -> None:
+        for index in set(files):
             self._source.confirm(self._manifest.files[index])
-        return scanned
 
     def _complete(self, transfer: Transfer, requests: Requests, *, exchanges: bool) -> None:
         exchange = transfer.exchange if exchanges else None
         receipts = exchange.finish(self._wait_for) if exchange else []
         receipts += self._wait_for(transfer.arrivals)
-        for index in {read.file for read in requests.all}:
-            self._source.confirm(self._manifest.files[index])
-        transfer.ledger.enter(requests.chunks, receipts)
+        self._confirm(read.file for read in requests.all)
+        transfer.receipts.enter(requests.chunks, receipts)
 
-    def _repeat(self, transfer: Transfer, requests: Requests, *, exchanges: bool) -> None:
-        transfer.repairs += 1
+    def _repair(self, transfer: Transfer, chunks: list[Chunk]) -> None:
+        requests, transfer.is_repaired = self._planner.again(transfer.requests, chunks), True
+        exchanges = self._channel.vote(busy=bool(requests.windows)).busy > 0
         self._source.count(retries=len(requests.all))
         if transfer.exchange and exchanges:
             transfer.exchange.narrow(requests.windows)
@@ -269,30 +272,6 @@ class Session(ExitStack):
             if not tally.busy:
                 return [receipt for arrival in arrivals for receipt in arrival.result()]
 
-    def _correct_directory(self, transfer: Transfer) -> None:
-        """A zip's directory has no checksum, so the saved CRC itself may have arrived damaged."""
-        found = self._channel.gather(transfer.ledger.damage)
-        damage = {index: problem for own in found for index, problem in own.items()}
-        skew = 32 + 2 * transfer.repairs
-        for index, record in self._channel.from_leader(lambda: self._reread(damage, skew)).items():
-            self._records[index] = record
-            transfer.ledger.reopen(index)
-
-    def _reread(self, damage: dict[int, str], skew: int) -> dict[int, Record]:
-        """The damaged records that a second reading describes otherwise. Raises if none."""
-        manifest, corrected = self._manifest, {}
-        if not manifest.is_local:
-            fresh = replace(self._job, source=None).read_manifest(skew)
-            if fresh.files != manifest.files:
-                raise changed(manifest.files[0])
-            for index in damage.keys() & range(len(fresh.records)):
-                old, new = self._records[index], fresh.records[index]
-                if new != old and (new.offset, new.nbytes) == (old.offset, old.nbytes):
-                    corrected[index] = new
-        if not corrected:
-            raise self._blame.corruption(damage)
-        return corrected
-
     def own_report(self, device: str) -> Report:
         """Of this rank alone. The others need not call it."""
         assert self._pipeline is not None
@@ -311,9 +290,7 @@ class Session(ExitStack):
             place_s=self._pipeline.placer.seconds,
             exchange_s=self._exchange_s,
         )
-        return self._report(
-            [(own, traces, Findings.union([self.findings, self._objects.findings]))]
-        )
+        return self._report([(own, traces, self._ledger.findings)])
 
     def report(self, device: str, earlier: Sequence[Report] = ()) -> Report:
         """Of all ranks. `earlier` accounts for what this rank has already read on its own."""
@@ -323,26 +300,18 @@ class Session(ExitStack):
             most = _MOST_TRACES // channel.size
             traces = sorted(heapq.nlargest(most, traces, key=lambda trace: trace.seconds))
         own = total_of([done.ranks[0] for done in passes])
-        before = (Findings({done.checksum}, set(done.checked_with)) for done in earlier)
-        findings = Findings.union([self.findings, self._objects.findings, *before])
+        findings = Findings.union(done._findings for done in passes)
         summaries = channel.gather((own, traces, findings))
         report: Any = channel.broadcast(self._report(summaries) if summaries else None)
-        if self._job.reading.required and report.checksum == "partial":
-            raise self._blame.unverified(report.unchecked)
+        if self._options.reading.required and report.checksum == "partial":
+            raise self._ledger.diagnosis.unverified(report.unchecked)
         if channel.rank == 0:
             log.info("%r", report)
         return report
 
     def _report(self, summaries: list[tuple[RankReport, list[ReadTrace], Findings]]) -> Report:
         ranks, traces, found = zip(*summaries, strict=True)
-        findings = Findings.union(found)
-        return make_report(
-            self._manifest.uri,
-            overall(findings.statuses),
-            ranks,
-            traces,
-            other_retries=self._manifest.retries,
-            seconds=time.perf_counter() - self._job.began,
-            unchecked=(*self._manifest.unchecked, *findings.reasons),
-            checked_with=tuple(sorted(findings.checked_with)),
-        )
+        manifest, seconds = self._manifest, time.perf_counter() - self._options.began
+        findings, notes = Findings.union(found), manifest.unchecked
+        report = make_report(manifest.uri, findings, ranks, traces, seconds=seconds, notes=notes)
+        return replace(report, retries=report.retries + self._earlier_retries)

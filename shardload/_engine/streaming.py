@@ -1,83 +1,82 @@
 """Tensors one by one, each handed over only after its batch has passed validation."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 
 import torch
 
 from shardload._distributed.channel import Channel
 from shardload._engine.batch_queue import BatchQueue, Named
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint, attempts
+from shardload._engine.options import LoadOptions
 from shardload._engine.report import Report
-from shardload._engine.session import Session
 from shardload._planning.selection import Selected
-from shardload._types.manifest import Mispredicted, Misread
+from shardload._types.restart import Restart
 
 
-class Streaming:
-    """One rank's run of a stream. Every rank gets every tensor, in the same order."""
+class Batches:
+    """One rank's run of a stream. Every rank gets every tensor, in the same order.
+
+    With `arrange`, the stream has the tensors that it returns, in their order and not the file's.
+    """
 
     def __init__(
-        self,
-        channel: Channel,
-        job: Job,
-        select: Callable[[Job], Selected],
-        device: torch.device,
-        *,
-        in_order: bool,
+        self, device: torch.device, arrange: Callable[[Checkpoint], Selected] | None = None
     ) -> None:
-        self._channel, self._job, self._select, self._device = channel, job, select, device
-        self._in_order = in_order
+        self._device, self._arrange = device, arrange
         self._handed_over: set[str] = set()
+        self._ready: deque[Named] = deque()
         self._earlier: list[Report] = []
-        self.selected: Selected | None = None
-        self.report: Report | None = None
+        self._report: Report | None = None
+        self.report: Report | None = None  # once all ranks have ended
 
-    def run(self) -> Generator[Named | None, None, None]:
+    def run(
+        self, options: LoadOptions, channel: Channel, same: Mapping[str, object]
+    ) -> Generator[Named | None, None, None]:
         """Yields None as soon as the reads are under way."""
-        hopeful, careful = self._job.tries()
-        with suppress(Mispredicted):
-            yield from self._try_until_read_right(hopeful)
-            return
-        yield from self._try_until_read_right(careful)
+        same = {**same, "Config.stream_bytes": options.config.stream_bytes}
+        yield from attempts(options, channel, self._all_but_the_last, same)
+        yield from self._the_last()
 
-    def _try_until_read_right(self, job: Job) -> Iterator[Named | None]:
-        """A damaged header can be put right only until the first tensor has been handed over."""
-        for retries_left in range(job.config.retries, -1, -1):
+    def within(self, checkpoint: Checkpoint) -> Generator[Named, None, None]:
+        """In place of `run`, for a caller that is itself inside an attempt."""
+        with closing(self._all_but_the_last(checkpoint)) as tensors:
+            yield from filter(None, tensors)
+        yield from self._the_last()
+
+    def _the_last(self) -> Iterator[Named]:
+        """It comes after the last call to the others, so a rank may leave during it."""
+        self.report = self._report
+        while self._ready:
+            yield self._ready.popleft()
+
+    def _all_but_the_last(self, checkpoint: Checkpoint) -> Generator[Named | None, None, None]:
+        """After a restart, it goes on with the tensors that are left."""
+        channel, device, arrange = checkpoint.channel, self._device, self._arrange
+        selected = arrange(checkpoint) if arrange else checkpoint.selected
+        left = {n: info for n, info in selected.tensors.items() if n not in self._handed_over}
+        selected = replace(selected, tensors=left)
+        with checkpoint.session([device]) as session:
             try:
-                yield from self._try(job)
-                return
-            except Misread:
-                if self._handed_over or not retries_left:
-                    raise
-
-    def _try(self, job: Job) -> Iterator[Named | None]:
-        channel, ready = self._channel, deque[Named]()
-        with channel.sharing_errors(), job.connected() as job:
-            self.selected = selected = self._select(job)
-            left = {n: info for n, info in selected.tensors.items() if n not in self._handed_over}
-            selected = replace(selected, tensors=left)
-            with Session(job, selected.manifest, [self._device]) as session:
-                session.join(channel)
-                queue = BatchQueue(
-                    session, channel, job, selected, self._device, in_order=self._in_order
-                )
-                yield None
-                try:
+                # The others hear of an error before this rank waits for its own reads to end.
+                with channel.sharing_errors():
+                    session.join(channel)
+                    queue = BatchQueue(
+                        checkpoint, session, selected, device, in_order=bool(arrange)
+                    )
+                    yield None
                     while queue.has_more:
-                        while ready:
-                            yield ready.popleft()
-                        ready = queue.take()
-                        self._handed_over.update(name for name, _ in ready)
-                except Mispredicted:
-                    if self._handed_over:
-                        self._earlier.append(session.own_report(str(self._device)))
-                    raise
-                report = session.report(str(self._device), self._earlier)
-            channel.vote()
-        # The last batch comes after the last call to the others, so a rank may leave during it.
-        self.report = report
-        while ready:
-            yield ready.popleft()
+                        while self._ready:
+                            yield self._ready.popleft()
+                        self._ready = queue.take()
+                        self._handed_over.update(name for name, _ in self._ready)
+                    self._report = session.report(str(device), self._earlier)
+            except Restart as restart:
+                # Only a record's own CRC vouches for what has been handed over.
+                if self._handed_over and (restart.is_misread or restart.parts):
+                    raise restart.error from None
+                if self._handed_over:
+                    self._earlier.append(session.own_report(str(device)))
+                raise

@@ -33,10 +33,10 @@ def in_parallel(source: Source, action: Callable[[T], R], items: list[T]) -> lis
 
 
 class CachedFile:
-    """`skew` widens each request, so that a second try never gets a cache's copy of the first."""
+    """With `fresh`, a second reading never gets a cache's copy of the first."""
 
-    def __init__(self, source: Source, file: File, index: int, head: bytes, skew: int) -> None:
-        self.source, self.file, self.index, self.skew = source, file, index, skew
+    def __init__(self, source: Source, file: File, index: int, head: bytes, fresh: bool) -> None:
+        self.source, self.file, self.index, self._fresh = source, file, index, fresh
         self.name, self.size = file.name, file.size
         self._starts: list[int] = [0] if head else []
         self._held: dict[int, bytes | bytearray] = {0: head}
@@ -63,10 +63,9 @@ class CachedFile:
                     f"it is truncated, or points past its end (byte {stop} of {self.size})",
                 )
             wanted += self.missing(start, stop)
-        widened = merge_spans(((max(0, a - self.skew), b) for a, b in wanted), gap)
         requests = [
             (at, min(stop, at + _LONGEST_REQUEST))
-            for span in widened
+            for span in merge_spans(wanted, gap)
             for start, stop in self.missing(*span)
             for at in range(start, stop, _LONGEST_REQUEST)
         ]
@@ -76,7 +75,7 @@ class CachedFile:
             self._held[start] = data
 
     def _fetch(self, span: tuple[int, int]) -> bytearray:
-        return self.source.read(self.file, *span)
+        return self.source.read(self.file, *span, fresh=self._fresh)
 
     def missing(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The parts of a span that have not been fetched."""

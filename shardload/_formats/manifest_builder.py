@@ -13,6 +13,7 @@ from shardload._types.manifest import File, Record
 from shardload._types.tree import Dense, Global
 
 _WITHOUT_CHECKSUMS = (".safetensors", ".pdiparams", ".pdtensor")
+_SMALL_FILES = (".metadata", ".json", "/latest", ".pdmodel", ".pdiparams.info")
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,9 @@ class ParseOptions:
     byteorder: str | None = None
     checksum: bool = True
     errors: str = "strict"  # with `encoding`, how Python 2's strings are decoded
-    # Allow predicted records. Only for a caller that can start again on `Mispredicted`.
+    # Allow predicted records. Only for a caller that can start again on `Restart`.
     predict: bool = False
+    fresh: bool = False  # an earlier reading is in doubt
     # What to take of a folder. For "all", the tensors of its other files are named "FILE:NAME".
     folder: Literal["main", "main, naming the rest", "all"] = "main"
     # Read whatever more it takes to verify; and, if required, refuse a load that nothing can.
@@ -47,13 +49,15 @@ class ParseOptions:
 class ManifestBuilder:
     source: Source
     reading: ParseOptions
-    skew: int = 0
     format: str = ""
     byteorder: str = "little"
     files: list[File] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     globals: set[Global] = field(default_factory=set)
+    all_is_allowed: bool = True
     unchecked: list[str] = field(default_factory=list)
+    # By path, what to add to `unchecked` unless the store's checksum confirms that small file.
+    unless_confirmed: dict[str, str] = field(default_factory=dict)
     # Labelled trees that were read, but of which the checkpoint is only a part, or none.
     aside: list[tuple[str, Any]] = field(default_factory=list)
     disputed: dict[Dense, str] = field(default_factory=dict)
@@ -84,19 +88,26 @@ class ManifestBuilder:
         return self._peek_all([path], PROBE_BYTES)[0]
 
     def _peek_all(self, paths: list[str], head_bytes: int) -> list[CachedFile]:
-        source, size = self.source, head_bytes + self.skew
+        source, fresh = self.source, self.reading.fresh
 
         def stat(path: str) -> None:
-            file, head = source.stat(path, size, for_checksum=self._needs_stores_checksum(path))
-            self._seen[path] = CachedFile(source, file, -1, head, self.skew)
+            for_checksum = self._needs_stores_checksum(path)
+            file, head = source.stat(path, head_bytes, for_checksum=for_checksum, fresh=fresh)
+            self._seen[path] = CachedFile(source, file, -1, head, fresh)
 
         in_parallel(source, stat, [path for path in dict.fromkeys(paths) if path not in self._seen])
         return [self._seen[path] for path in paths]
 
     def _needs_stores_checksum(self, path: str) -> bool:
         """A guess, from the name. If it is wrong, that costs a request or a connection."""
-        has_none = path.partition("?")[0].endswith(_WITHOUT_CHECKSUMS)
-        return self.reading.wants_stores_checksum and has_none
+        name = path.partition("?")[0]
+        if name.endswith(_SMALL_FILES):
+            return self.reading.checksum
+        return self.reading.wants_stores_checksum and name.endswith(_WITHOUT_CHECKSUMS)
+
+    def seen(self) -> list[CachedFile]:
+        """Every file of which something was read."""
+        return list(self._seen.values())
 
     def opened(self) -> dict[int, CachedFile]:
         """By their place in `files`."""

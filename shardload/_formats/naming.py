@@ -7,6 +7,7 @@ import torch
 
 from shardload._base.config import Config
 from shardload._base.errors import past_limit
+from shardload._base.pausing import gc_paused
 from shardload._formats.pickles.tensors import is_shape, named_dtype, parsing
 from shardload._types import tree
 from shardload._types.geometry import Shape
@@ -20,6 +21,7 @@ _JAGGED = "torch.nested._internal.nested_tensor._rebuild_njt"
 _FROM_DEVICE = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
 
 
+@gc_paused()
 def name_tensors(name: str, root: Any, config: Config) -> dict[str, TensorInfo]:
     walk = _Walk(name, config)
     if evaluate(walk.survey(root, 1)).holds_tensors:

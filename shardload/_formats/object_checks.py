@@ -7,7 +7,7 @@ from shardload._base.config import KIB, MIB
 from shardload._formats.cached_file import CachedFile, in_parallel
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._storage.store import NoChecksum
-from shardload._types.checksum import ObjectCheck, StoredChecksum, Term
+from shardload._types.checksum import ObjectCheck, PartialCrc, StoredChecksum
 from shardload._types.manifest import Record
 
 # Unread bytes just before a record, such as a zip's local header, are read with the record.
@@ -22,7 +22,7 @@ def find(builder: ManifestBuilder) -> dict[int, ObjectCheck | str]:
     """By file, its check or why it has none. Sets the `lead_bytes` of the records."""
     records, by_file = builder.records, defaultdict(list)
     for index, record in enumerate(records):
-        if record.crc is None and record.nbytes:
+        if not record.has_crc and record.nbytes:
             by_file[record.file].append(index)
     if not builder.reading.wants_stores_checksum or not by_file:
         return {}
@@ -43,7 +43,7 @@ def find(builder: ManifestBuilder) -> dict[int, ObjectCheck | str]:
 
 def _description(
     stored: StoredChecksum, cached: CachedFile, records: list[Record], indexes: list[int]
-) -> tuple[Term, ...]:
+) -> tuple[PartialCrc, ...]:
     gaps, at = [], 0
     for index in indexes:
         record = records[index]
@@ -57,11 +57,11 @@ def _description(
     stray = [span for gap in gaps for span in cached.missing(*gap)]
     if len(stray) <= _MOST_STRAY_RUNS and sum(b - a for a, b in stray) <= _MOST_STRAY_BYTES:
         cached.prefetch(stray)
-    terms: list[Term] = []
+    crcs: list[PartialCrc] = []
     for gap in gaps:
         for start, stop in _held(cached, *gap):
-            stored.add(terms, start, cached.read(start, stop))
-    return tuple(terms)
+            stored.add(crcs, start, cached.read(start, stop))
+    return tuple(crcs)
 
 
 def _held(cached: CachedFile, start: int, stop: int) -> Iterator[Span]:

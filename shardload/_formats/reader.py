@@ -5,50 +5,26 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from shardload._base.config import Config
-from shardload._base.errors import (
-    CorruptCheckpointError,
-    LimitError,
-    UnsafeCheckpointError,
-    UnsupportedFormatError,
-)
 from shardload._base.text import printable
-from shardload._formats import contents, listing, object_checks, unused_records, whole_folder
+from shardload._formats import (
+    contents,
+    listing,
+    object_checks,
+    small_files,
+    unused_records,
+    whole_folder,
+)
 from shardload._formats.contents import Contents
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
-from shardload._storage.location import Location
 from shardload._storage.source import Source
-from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.manifest import Manifest, StoreTraits, TensorInfo
 from shardload._types.tree import pieces_of
 
-# Each can come from a bit flipped on the way, as well as from the file.
-_BAD_CONTENT = (CorruptCheckpointError, UnsupportedFormatError, UnsafeCheckpointError, LimitError)
 
-
-def read_manifest(
-    location: Location, reading: ParseOptions, config: Config, skew: int = 0
-) -> Manifest:
-    with Source(location, config) as source:
-        return read_manifest_from(source, reading, skew)
-
-
-def read_manifest_from(source: Source, reading: ParseOptions, skew: int = 0) -> Manifest:
-    """Leaves `source` open, so that the load can go on with its connections."""
-    complaints: set[str] = set()
-    while True:
-        try:
-            return _read(ManifestBuilder(source, reading, skew + 2 * len(complaints)))
-        except _BAD_CONTENT as error:
-            # The fault is the file's once two readings agree on it.
-            spent = source.store.is_local or len(complaints) == source.config.retries
-            if spent or str(error) in complaints:
-                raise
-            complaints.add(str(error))
-            source.count(retries=1)
-
-
-def _read(builder: ManifestBuilder) -> Manifest:
-    source = builder.source
+def read_manifest(source: Source, reading: ParseOptions) -> Manifest:
+    """One reading. An error about the content may as well come from a bit flipped on the way."""
+    builder, store = ManifestBuilder(source, reading), source.store
     try:
         found = _find(builder, source.location.path)
         tensors = name_tensors(found.name, found.root, builder.config)
@@ -57,9 +33,13 @@ def _read(builder: ManifestBuilder) -> Manifest:
         elif builder.aside:
             unused_records.drop(builder, tensors.values())
         checks = object_checks.find(builder)
-    finally:  # a replacement also explains bytes that make no sense
-        for file in builder.files:
-            source.confirm(file)
+    except Exception:
+        _confirm(builder)  # its errors also explain bytes that make no sense
+        raise
+    confirmed = _confirm(builder)
+    builder.unchecked += (
+        s for path, s in builder.unless_confirmed.items() if path not in confirmed
+    )
     disputed = builder.disputed
     return Manifest(
         uri=found.name,
@@ -70,14 +50,13 @@ def _read(builder: ManifestBuilder) -> Manifest:
         records=tuple(builder.records),
         root=found.root,
         globals=frozenset(builder.globals),
-        is_local=source.store.is_local,
-        buffers_reads=source.store.buffers_reads,
-        is_encrypted=source.store.is_encrypted,
+        store=StoreTraits(
+            store.is_local, store.buffers_reads, store.is_encrypted, source.latency_s
+        ),
         ends_at=builder.ends_at or builder.files[0].size,
-        retries=source.retries,
-        latency_s=source.latency_s,
         unchecked=tuple(dict.fromkeys(builder.unchecked)),
         part_of=found.part_of,
+        all_is_allowed=builder.all_is_allowed,
         object_checks=checks,
         may_be_deep=builder.config.max_nesting > Config.max_nesting,
         disputed={
@@ -87,6 +66,12 @@ def _read(builder: ManifestBuilder) -> Manifest:
             if part in disputed
         },
     )
+
+
+def _confirm(builder: ManifestBuilder) -> set[str]:
+    for file in builder.files:
+        builder.source.confirm(file)
+    return small_files.confirm_all(builder)
 
 
 def _find(builder: ManifestBuilder, path: str) -> Contents:

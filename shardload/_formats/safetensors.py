@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardload._base.errors import UnsupportedFormatError, damaged
+from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
 from shardload._formats import byte_order, json_text
 from shardload._formats.cached_file import CachedFile
@@ -57,8 +58,15 @@ def read_embedded(
     builder: ManifestBuilder, cached: CachedFile, offset: int
 ) -> tuple[dict[str, View], Any]:
     """The tensors from `offset` to the end of the file, and their `__metadata__`."""
-    name, text = cached.name, header_of(builder, cached, offset)
-    base = offset + 8 + len(text)
+    text = header_of(builder, cached, offset)
+    return _parse(builder, cached, text, offset + 8 + len(text))
+
+
+@gc_paused()
+def _parse(
+    builder: ManifestBuilder, cached: CachedFile, text: bytes, base: int
+) -> tuple[dict[str, View], Any]:
+    name = cached.name
     header = json_text.parse_object(name, "its header", text)
     metadata = header.pop("__metadata__", None)
     builder.allow_tensors(name, len(builder.records) + len(header))

@@ -45,8 +45,8 @@ def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
             key,
             at + _COUNT.size,
             storage.nbytes,
-            mark=_COUNT.pack(storage.nbytes // storage.dtype.itemsize),
-            mark_offset=at,
+            expected_header=_COUNT.pack(storage.nbytes // storage.dtype.itemsize),
+            header_offset=at,
             location=storage.location,
         )
         at = stop

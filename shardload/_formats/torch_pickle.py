@@ -7,7 +7,7 @@ from shardload._formats import byte_order
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles import allowlist
 from shardload._formats.pickles.tensors import TensorMachine, parsing
-from shardload._types.tree import Call, Global, View, nodes_in
+from shardload._types.tree import View
 
 
 def new_machine(builder: ManifestBuilder) -> TensorMachine:
@@ -19,17 +19,17 @@ def admit(builder: ManifestBuilder, name: str, machine: TensorMachine) -> None:
     builder.allow_tensors(name, len(builder.records) + len(machine.storages))
     if builder.reading.weights_only:
         with parsing(name, "its pickle"):
-            allowlist.check(name, machine)
+            allowlist.require_protocol(name, machine)
+            builder.all_is_allowed &= allowlist.screen(name, machine.globals, machine.calls)
     builder.globals |= machine.globals
 
 
 def admit_tree(builder: ManifestBuilder, name: str, root: Any) -> None:
     """`admit`, for what was kept of pickles that were read without the allow-list."""
-    nodes = list(nodes_in(root))
-    used = {node for node in nodes if type(node) is Global}
+    used, calls = allowlist.uses_in(root)
     if builder.reading.weights_only:
         with parsing(name, "its pickle"):
-            allowlist.check_uses(name, used, [node for node in nodes if type(node) is Call])
+            builder.all_is_allowed &= allowlist.screen(name, used, calls)
     builder.globals |= used
 
 

@@ -8,6 +8,7 @@ from shardload._base.errors import (
     damaged,
     past_limit,
 )
+from shardload._base.pausing import gc_paused
 from shardload._base.text import listed, quoted
 from shardload._formats import byte_order, torch_pickle
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
@@ -42,7 +43,7 @@ def prefetch(builder: ManifestBuilder, cached: CachedFile) -> None:
 
 def saved_name(record: Record) -> str:
     """The stem of the path that `torch.save` was given, which names the folder in its zip."""
-    return record.mark[4:].partition(b"/data/")[0].decode(errors="replace")
+    return record.expected_header[4:].partition(b"/data/")[0].decode(errors="replace")
 
 
 def is_checked(builder: ManifestBuilder, first_record: int) -> bool:
@@ -192,8 +193,9 @@ def _add_records(
         entries.append(entry)
     offsets = archive.data_offsets(entries, alignment)
     base, file = archive.start, archive.cached.index
-    for (key, storage), entry, at in zip(machine.storages.items(), entries, offsets, strict=True):
-        builder.records.append(
+    described = zip(machine.storages.items(), entries, offsets, strict=True)
+    with gc_paused():
+        builder.records += (
             Record(
                 file,
                 f"data/{key}",
@@ -206,4 +208,5 @@ def _add_records(
                 1,
                 storage.location,
             )
+            for (key, storage), entry, at in described
         )

@@ -7,6 +7,7 @@ from zlib_ng import zlib_ng
 
 from shardload._base.config import KIB
 from shardload._base.errors import UnsupportedFormatError, damaged
+from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
 from shardload._formats.cached_file import CachedFile
 from shardload._formats.manifest_builder import ManifestBuilder
@@ -78,6 +79,7 @@ class Archive:
                 *_, count, size, first = _END_64.unpack(self._read(at, at + _END_64.size))
         return (count, first, size) if first + size == at else None
 
+    @gc_paused()
     def _parse(self, directory: bytes, count: int, directory_at: int) -> dict[bytes, Entry]:
         rows, at, unpack = [], 0, _ENTRY.unpack_from
         while at < len(directory):

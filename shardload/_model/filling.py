@@ -10,16 +10,14 @@ import torch
 
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
-from shardload._engine import collective
 from shardload._engine.allocation import Allocation
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint
 from shardload._engine.report import Report
 from shardload._formats.naming import name_tensors
 from shardload._model.layout import Layout
 from shardload._planning.blocks import Blocks
-from shardload._planning.selection import records_under
+from shardload._planning.selection import Selected, records_under
 from shardload._rebuild.builder import Builder
-from shardload._rebuild.resolver import Resolver
 from shardload._types.geometry import merge_spans
 from shardload._types.manifest import Manifest, TensorInfo
 from shardload._types.tree import Dense, View, pieces_of
@@ -27,14 +25,15 @@ from shardload._types.work import Share, Target
 
 
 class Filling:
-    """Every rank of the channel makes one, adds what it wants, and calls `read`."""
+    """Every rank of the channel makes one, adds what it wants, and calls `read`.
 
-    def __init__(self, channel: Channel, job: Job, manifest: Manifest | None = None) -> None:
-        self._channel, self.job = channel, job
-        self.manifest = manifest = manifest or collective.shared_manifest(channel, job)
-        self.uri = manifest.uri
-        self.selected = channel.together(lambda: job.select(manifest))
-        self._resolver = Resolver(manifest.uri, job.reading.weights_only)
+    `built` holds every node that will be built.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, selected: Selected, built: Any) -> None:
+        self.checkpoint, self.options, self.selected = checkpoint, checkpoint.options, selected
+        self.manifest, self.uri = checkpoint.manifest, checkpoint.manifest.uri
+        self._resolver = checkpoint.resolver(built)
         self._share = Share()
         self._devices: list[torch.device] = []
         self._given: dict[int, torch.Tensor] = {}
@@ -43,7 +42,7 @@ class Filling:
         self.targets: list[torch.Tensor] = []  # once read
 
     def tensors_in(self, node: Any) -> list[TensorInfo]:
-        return list(name_tensors(self.uri, node, self.job.config).values())
+        return list(name_tensors(self.uri, node, self.options.config).values())
 
     def add(
         self,
@@ -69,10 +68,8 @@ class Filling:
 
     def read(self) -> Report:
         device = str(self._devices[0] if self._devices else CPU)
-        allocation, skipped = self._channel.together(self._allocate)
-        report = collective.fill(
-            self._channel, self.job, self.manifest, allocation, skipped, device
-        )
+        allocation, skipped = self.checkpoint.channel.together(self._allocate)
+        report = self.checkpoint.read(allocation, skipped, device)
         self.targets = list(allocation.targets)
         return report
 
@@ -88,9 +85,8 @@ class Filling:
         divided = replace(self.selected, skipped=records_under(others))
         Blocks(divided, self._whole, math.inf).mirror(self._whole, share)
         devices = self._devices + [CPU] * (len(share.demand.targets) - len(self._devices))
-        use = self.job.cache_use(manifest)
-        allocation = Allocation(
-            manifest.uri, share.demand, devices, use, given=self._given, resizable=True
+        allocation = self.checkpoint.allocate(
+            share.demand, devices, given=self._given, resizable=True
         )
         return allocation, _mostly_unused_records(manifest, self._used | whole)
 

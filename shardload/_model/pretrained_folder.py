@@ -8,6 +8,7 @@ from pathlib import Path
 from shardload._base.config import MIB, Config
 from shardload._base.errors import LimitError, UnsupportedFormatError, damaged
 from shardload._base.text import format_size, listed
+from shardload._engine.restarts import read_confirmed
 from shardload._formats import shard_files
 from shardload._formats.cached_file import in_parallel
 from shardload._storage.location import Location
@@ -92,14 +93,13 @@ def no_weights(folder: Location, names: list[str]) -> FileNotFoundError:
 
 
 def _small_file(source: Source, path: str) -> bytes:
-    file, head = source.stat(path, _USUAL_SMALL_FILE)
+    file, head = source.stat(path, _USUAL_SMALL_FILE, for_checksum=True)
     if file.size > _LARGEST_SMALL_FILE:
         raise LimitError(
             f"{file.name} has {format_size(file.size)}, and no config or source file may have "
             f"more than {format_size(_LARGEST_SMALL_FILE)}. Check that it is the right file."
         )
-    data = head + source.read(file, len(head), file.size)
-    source.confirm(file)
+    data = read_confirmed(source, file, head)
     if not path.endswith(".json"):
         return data
     try:  # here, so that an error names the real file and not the copy

@@ -1,7 +1,6 @@
 """`load_into`: match everything first, then read, then let the model and optimizer take it in."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +9,8 @@ import torch
 from shardload._base import torch_internals
 from shardload._base.errors import IncompleteLoadError, MismatchError
 from shardload._base.text import listed, quoted
-from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint
 from shardload._engine.report import Report, joined
 from shardload._model import conversions, locating, optimizer_state, text_keys, writable
 from shardload._model.changes import Changes
@@ -27,7 +25,7 @@ from shardload._model.weights import Model, Weights
 from shardload._planning import pruning, renaming
 from shardload._planning.selection import Selection
 from shardload._storage.location import Location
-from shardload._types.manifest import Misread
+from shardload._types.restart import Restart
 from shardload._types.tree import dense_in
 
 # What Transformers' Trainer and Accelerate call the optimizer's file, or its folder under FSDP.
@@ -63,38 +61,38 @@ class Goal:
     changes: Changes
 
 
-def restore(channel: Channel, job: Job, goal: Goal) -> Restored:
-    main = Filling(channel, job)
+def restore(checkpoint: Checkpoint, goal: Goal) -> Restored:
+    channel, main = checkpoint.channel, _demand_on(checkpoint)
     work = channel.together(lambda: _Restoration(main, goal))
     is_elsewhere = goal.optimizer_location is not None or not work.saved_optimizers
-    with ExitStack() as connections:
-        other = None
-        if any_rank(channel, bool(goal.optimizers) and is_elsewhere):
-            other = _open_optimizer_file(channel, main, goal, connections)
-        channel.together(lambda: work.request_optimizers(other or main))
-        # The optimizer's file goes first, since reading it changes nothing.
-        reports = [other.read()] if other else []
-        work.weights.before_read(goal.changes)
-        try:
-            reports.append(main.read())
-        except Misread as error:
-            # Only a load that must fill every name is sure to overwrite what a wrong one wrote.
-            if any_rank(channel, not goal.strict or work.has_custom_code):
-                raise IncompleteLoadError(
-                    f"{main.uri}: its header was damaged on the way, so values may have been "
-                    "written under a wrong name. Build the model anew, and load it again."
-                ) from error
-            raise
+    other = None
+    if any_rank(channel, bool(goal.optimizers) and is_elsewhere):
+        other = _demand_on(_open_optimizer_file(checkpoint, goal))
+    channel.together(lambda: work.request_optimizers(other or main))
+    # The optimizer's file goes first, since reading it changes nothing.
+    reports = [other.read()] if other else []
+    work.weights.before_read(goal.changes)
+    try:
+        reports.append(main.read())
+    except Restart as restart:
+        # Only a load that must fill every name is sure to overwrite what a wrong one wrote.
+        if restart.is_misread and any_rank(channel, not goal.strict or work.has_custom_code):
+            raise IncompleteLoadError(
+                f"{main.uri}: its header was damaged on the way, so values may have been "
+                "written under a wrong name. Build the model anew, and load it again."
+            ) from None
+        raise
     channel.together(work.weights.compare_ties)
     return channel.together(lambda: work.finish(joined(*reports) if other else reports[0]))
 
 
-def _open_optimizer_file(
-    channel: Channel, main: Filling, goal: Goal, connections: ExitStack
-) -> Filling:
-    def opened(location: Location) -> Filling:
-        job = replace(main.job, location=location, selection=Selection())
-        return Filling(channel, connections.enter_context(job.connected()))
+def _demand_on(checkpoint: Checkpoint) -> Filling:
+    return Filling(checkpoint, checkpoint.selected, checkpoint.selected.root)
+
+
+def _open_optimizer_file(main: Checkpoint, goal: Goal) -> Checkpoint:
+    def opened(location: Location) -> Checkpoint:
+        return main.open_another(replace(main.options, location=location, selection=Selection()))
 
     if goal.optimizer_location is not None:
         return opened(goal.optimizer_location)
@@ -106,8 +104,8 @@ def _open_optimizer_file(
             continue
     beside = f", and none of {listed(_OPTIMIZER_FILES)} could be read beside it" * is_folder
     raise MismatchError(
-        f"{main.uri} holds no optimizer state dict{beside}. If that is in a file of its own, "
-        "pass optimizer_uri=; to start the optimizer afresh, leave optimizer= out."
+        f"{main.manifest.uri} holds no optimizer state dict{beside}. If that is in a file of its "
+        "own, pass optimizer_uri=; to start the optimizer afresh, leave optimizer= out."
     )
 
 
@@ -208,8 +206,7 @@ def _wrapped_in(model: Model, saved: locating.SavedModel) -> list[torch.nn.Modul
 
 def _require_unfiltered(filling: Filling, saved: SavedOptimizer) -> None:
     """Filters drop only tensors, so what they leave looks like an optimizer that never stepped."""
-    selection = filling.job.selection
-    if (selection.include is None and not selection.exclude) or dense_in(saved.states):
+    if not filling.options.selection.is_filtered or dense_in(saved.states):
         return
     before = optimizers_in(filling.manifest.root)
     same = [other for other in before if other.key == saved.key] or before

@@ -47,4 +47,4 @@ def _views_equal(left: View, right: View, records: Sequence[Record]) -> bool | N
 def _own_crc(view: View, record: Record) -> int | None:
     """The record's CRC, if it is known and covers just the view's values."""
     is_whole = math.prod(view.shape) == view.region.reach == record.nbytes / view.dtype.itemsize
-    return record.crc if is_whole and record.crc is not None and record.crc >= 0 else None
+    return record.crc if is_whole else None

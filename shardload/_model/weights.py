@@ -162,7 +162,7 @@ class Weights:
                 is_plain(destination) and not destination.is_meta
             )
             if takes_bytes and _is_dense(source, layout) and id(destination) not in overlapping:
-                in_place = not destination.is_meta and filling.job.cache is None
+                in_place = not destination.is_meta and filling.options.cache is None
                 local = local_of(destination) if in_place else None
                 target = filling.add(source, layout, destination.dtype, local)
                 self._in_place.append((copy, target, layout))
@@ -214,7 +214,7 @@ class Weights:
         return ties.contradiction(self._filling.uri, canonical(copy.key), partner, _EXCLUDE)
 
     def before_read(self, changes: Changes) -> None:
-        if self._filling.job.cache is None and any(
+        if self._filling.options.cache is None and any(
             not copy.destination.is_meta for copy, _, _ in self._in_place
         ):
             self._before_write(changes)
@@ -236,7 +236,7 @@ class Weights:
         """Call once the ties are compared. Returns the missing and the unexpected names."""
         self._before_write(changes)
         model, match, targets = self._model, self._match, self._filling.targets
-        is_cached = self._filling.job.cache is not None
+        is_cached = self._filling.options.cache is not None
         if is_cached and match.has_custom_code:  # it may write to what it is given
             targets[:] = [target.clone() for target in targets]
         for (_, destination, _), target, layout in self._in_place:

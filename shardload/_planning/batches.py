@@ -5,9 +5,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardload._base.pausing import gc_paused
-from shardload._planning.blocks import Blocks
-from shardload._planning.bundles import Bundle, bundles_of, in_file_order, members_of, runs_of
+from shardload._planning.blocks import Blocks, box_slot
+from shardload._planning.bundles import (
+    Bundle,
+    bundles_of,
+    in_file_order,
+    members_of,
+    rounds_of,
+    runs_of,
+)
 from shardload._planning.selection import Selected, records_under
+from shardload._types.geometry import Box
 from shardload._types.manifest import TensorInfo
 from shardload._types.work import Share
 
@@ -35,15 +43,45 @@ def batches_of(selected: Selected, budget: int, *, in_order: bool) -> Batches:
     divided = frozenset(
         index
         for index in records_under(members_of(oversized, tensors))
-        if records[index].deflated_bytes is None and not records[index].is_predicted
+        if not records[index].is_indivisible
     )
     if divided:
         blocks, bundles = _bundle(replace(selected, skipped=selected.skipped | divided), tensors)
+    copied = [b for b in bundles if b.nbytes > budget and _can_copy_out(b, tensors, divided)]
+    if copied:
+        bundles = [
+            cut for b in bundles for cut in (_cut(b, tensors, budget) if b in copied else [b])
+        ]
     runs = runs_of(bundles if in_order else in_file_order(bundles), budget / _BATCHES_PER_BUDGET)
     runs = runs if in_order else _spread(runs, budget / 2)
     if runs and len(head := runs_of(runs[0], budget / _FIRST_BATCHES_PER_BUDGET)[0]) < len(runs[0]):
         runs[:1] = head, runs[0][len(head) :]
-    return Batches([blocks.mirror(members_of(run, tensors), Share()) for run in runs], divided)
+    apart = {info.name for info in members_of(copied, tensors)}
+    return Batches([_share(blocks, members_of(run, tensors), apart) for run in runs], divided)
+
+
+def _share(blocks: Blocks, tensors: list[TensorInfo], apart: set[str]) -> Share:
+    """The tensors named in `apart` get compact memory of their own."""
+    share = Share()
+    for info in (info for info in tensors if info.name in apart):
+        for part in (part for part in info.parts if part not in share.slots):
+            dtype = blocks.dtype_of(info, part)
+            share.slots[part] = box_slot(share, part, Box.whole(part.shape), dtype)
+    return blocks.mirror(tensors, share)
+
+
+def _can_copy_out(bundle: Bundle, tensors: list[TensorInfo], divided: frozenset[int]) -> bool:
+    """Views that interleave, as a fused matrix's columns do, have no runs to be divided into."""
+    members = [tensors[index] for index in bundle.members]
+    are_plain = all(info.kind == "dense" for info in members)
+    return are_plain and _can_shrink(bundle, tensors) and records_under(members) <= divided
+
+
+def _cut(bundle: Bundle, tensors: list[TensorInfo], budget: int) -> list[Bundle]:
+    """Each part costs a pass over the bundle's bytes, so they are as large as can overlap."""
+    members = sorted(bundle.members)
+    parts = (members[r] for r in rounds_of([tensors[i].nbytes for i in members], budget / 2))
+    return [Bundle(bundle.place, sum(tensors[i].nbytes for i in part), part) for part in parts]
 
 
 def _bundle(selected: Selected, tensors: list[TensorInfo]) -> tuple[Blocks, list[Bundle]]:

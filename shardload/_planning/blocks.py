@@ -73,6 +73,9 @@ class Blocks:
                     share.slots[part] = self._view_slot(share, targets, part, dtype)
         return share
 
+    def dtype_of(self, info: TensorInfo, part: Dense) -> torch.dtype:
+        return self._dtype if self._dtype and part in self.cast_parts(info) else part.dtype
+
     def cast_parts(self, info: TensorInfo) -> set[Dense]:
         # The insides of these calls, such as scales, must keep their dtypes.
         parts = tree.dense_in(info.node, skip=(tree.QUANTIZED, tree.WRAPPER))

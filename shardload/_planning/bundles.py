@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from shardload._planning.blocks import Block
 from shardload._types.manifest import Record, TensorInfo
@@ -50,17 +51,19 @@ def in_file_order(bundles: Sequence[Bundle]) -> list[Bundle]:
     return sorted(bundles, key=lambda bundle: bundle.place)
 
 
+def rounds_of(sizes: Sequence[int], most: float) -> list[slice]:
+    """Cuts things into neighbours of up to `most` bytes together, unless one alone is more."""
+    heads, held = list[int](), 0
+    for index, size in enumerate(sizes):
+        if not heads or (size and held and held + size > most):
+            heads.append(index)
+            held = 0
+        held += size
+    return [slice(*ends) for ends in pairwise([*heads, len(sizes)])]
+
+
 def runs_of(bundles: Sequence[Bundle], longest: float) -> list[list[Bundle]]:
-    """Neighbours, up to `longest` bytes of them unless one alone is more."""
-    runs: list[list[Bundle]] = []
-    size = 0
-    for bundle in bundles:
-        if not runs or size + bundle.nbytes > longest:
-            runs.append([])
-            size = 0
-        runs[-1].append(bundle)
-        size += bundle.nbytes
-    return runs
+    return [list(bundles[run]) for run in rounds_of([b.nbytes for b in bundles], longest)]
 
 
 def members_of(bundles: Sequence[Bundle], tensors: Sequence[TensorInfo]) -> list[TensorInfo]:

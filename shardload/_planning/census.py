@@ -25,8 +25,8 @@ class RecordTable:
         self.offset = _column([record.offset for record in records])
         self.nbytes = _column([record.nbytes for record in records])
         self.is_deflated = _column([r.deflated_bytes is not None for r in records]).astype(bool)
-        self.is_predicted = _column([record.is_predicted for record in records]).astype(bool)
-        self.is_local = manifest.is_local
+        self.is_indivisible = _column([r.is_indivisible for r in records]).astype(bool)
+        self.is_local = manifest.store.is_local
 
     def rows_of(self, records: Ints) -> Ints:
         return numpy.searchsorted(self.index, records)

@@ -38,7 +38,7 @@ def require_checksums(selected: Selected) -> None:
     """Refuse a load that needs an object for which neither its format nor its store has one."""
     manifest = selected.manifest
     records = (manifest.records[index] for index in records_under(selected.tensors.values()))
-    for file in sorted({r.file for r in records if r.crc is None and r.nbytes}):
+    for file in sorted({r.file for r in records if not r.has_crc and r.nbytes}):
         if isinstance(why := manifest.object_checks[file], str):
             raise MismatchError(
                 f"{manifest.files[file].name} cannot be verified: the file has no checksum, and "

@@ -18,7 +18,7 @@ class Division:
         is_tiled = edges & FINGERPRINT_MASK == fingerprint(self._start, self._stop)
         # A deflated record can only be read from its start, so each of its holders reads it all.
         is_shared = (holders > 1) & ~table.is_deflated
-        self._is_whole = (skips < world_size) | table.is_deflated | table.is_predicted
+        self._is_whole = (skips < world_size) | table.is_indivisible
         self._is_striped = (is_shared & ~is_tiled) | (
             (votes >= VOTES_TO_STRIPE) & ~table.is_deflated
         )

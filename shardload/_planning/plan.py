@@ -73,7 +73,7 @@ def requests_by_rank(
     asked = numpy.concatenate([_of_records(own, division.partial) for own in wanted])
     stripe_of, striped = division.stripes.to_read(merged(asked[division.is_striped(asked)]))
     readers = stripe_of % size
-    for rank, concurrency in enumerate(tuning.concurrencies(manifest, nodes, config)):
+    for rank, concurrency in enumerate(tuning.concurrencies(manifest.store, nodes, config)):
         planner, own = RequestPlanner(manifest, config, concurrency), readers == rank
         direct = division.direct(wanted[rank])
         yield planner.plan(direct, division.stripes, stripe_of[own], striped[own])

@@ -63,7 +63,7 @@ class RequestPlanner:
     ) -> Requests:
         """Ranges are in file order. `in_flight` is the bytes read at a time, if not just these."""
         load = in_flight or int((direct[:, 2] - direct[:, 1]).sum())
-        size = tuning.request_bytes(self._manifest, load, self._concurrency, self._config)
+        size = tuning.request_bytes(self._manifest.store, load, self._concurrency, self._config)
         reads = self._reads(self._chunks(direct.tolist(), size), size)
         if in_flight is None:
             # Longest first, so that the load ends on short requests. Near-equals stay in order.
@@ -75,17 +75,15 @@ class RequestPlanner:
         windows = {w: self._reads(self._chunks(s, size), size) for w, s in by_window.items()}
         return Requests(reads, windows)
 
-    def again(self, requests: Requests, chunks: Iterable[Chunk], attempt: int) -> Requests:
-        """Some of the chunks, over other ranges, so that no cache or faulty link repeats itself."""
-        wanted, files, wider = set(chunks), self._manifest.files, 2 * attempt
+    def again(self, requests: Requests, chunks: Iterable[Chunk]) -> Requests:
+        """Fresh reads of some of the chunks."""
+        wanted = set(chunks)
         if not wanted:
             return Requests([], {})
 
         def narrowed(reads: list[Read]) -> list[Read]:
             return [
-                read._replace(start=read.start - wider)
-                if read.start >= wider
-                else read._replace(stop=min(files[read.file].size, read.stop + wider))
+                read._replace(fresh=True)
                 for old in reads
                 for read in self._reads([c for c in old.chunks if c in wanted], math.inf)
             ]

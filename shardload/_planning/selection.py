@@ -10,10 +10,11 @@ from shardload._base.config import Config
 from shardload._base.errors import CorruptCheckpointError, MismatchError
 from shardload._base.text import listed, nearest, quoted
 from shardload._formats.naming import name_tensors
+from shardload._formats.pickles.allowlist import refusal_of
 from shardload._planning import pruning, renaming
 from shardload._planning.name_filter import NameFilter
-from shardload._types.manifest import Manifest, TensorInfo
-from shardload._types.tree import mapping_of, pieces_of
+from shardload._types.manifest import Manifest, Path, TensorInfo
+from shardload._types.tree import BRANCHES, Global, mapping_of, nodes_in, pieces_of
 
 Globs = str | Iterable[str] | None
 
@@ -41,6 +42,10 @@ class Selection:
         if included == ():
             raise ValueError("include is empty; pass None to load everything")
         return cls(included, _globs(exclude or ()), strip_prefix, add_prefix, dtype)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.include is not None or bool(self.exclude)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ def select(manifest: Manifest, selection: Selection, config: Config) -> Selected
         root = pruning.without(root, (info.path for info in dropped))
         names = {info.name for info in dropped}
         tensors = {name: info for name, info in tensors.items() if name not in names}
+    if not manifest.all_is_allowed and selection.is_filtered:
+        root = pruning.without(root, _refused_and_left_out(root, tensors, selection))
     if disputed := [name for name in manifest.disputed if name in tensors]:
         error = CorruptCheckpointError(
             f"{manifest.disputed[disputed[0]]}. If that file is from another checkpoint, restore "
@@ -95,7 +102,7 @@ def _globs(globs: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _left_out(manifest: Manifest, selection: Selection) -> list[TensorInfo]:
-    if selection.include is None and not selection.exclude:
+    if not selection.is_filtered:
         return []
     names = manifest.tensors.keys()
     dropped: set[str] = set()
@@ -104,6 +111,31 @@ def _left_out(manifest: Manifest, selection: Selection) -> list[TensorInfo]:
     if selection.exclude:
         dropped |= _matching(manifest, "exclude", selection.exclude)
     return [info for name, info in manifest.tensors.items() if name in dropped]
+
+
+def _refused_and_left_out(
+    root: Any, tensors: Mapping[str, TensorInfo], selection: Selection
+) -> Iterator[Path]:
+    """Filters keep values that are no tensors, but not at the price of refusing the load."""
+    include, exclude = NameFilter(selection.include or ()), NameFilter(selection.exclude)
+    kept, seen = {id(info.node) for info in tensors.values()}, set()
+    pending: list[tuple[Path, Any]] = [((), root)]
+    while pending:
+        path, node = pending.pop()
+        if type(node) not in (*BRANCHES, Global) or id(node) in kept or not refusal_of("", node):
+            continue
+        name = ".".join(map(str, path))
+        is_wanted = (selection.include is None or include.matches(name)) and not exclude.matches(
+            name
+        )
+        if path and not is_wanted and kept.isdisjoint(map(id, nodes_in(node))):
+            yield path
+        elif id(node) not in seen:
+            seen.add(id(node))
+            members = (
+                enumerate(node) if type(node) in (list, tuple) else (mapping_of(node) or {}).items()
+            )
+            pending += (((*path, key), child) for key, child in members)
 
 
 def _matching(manifest: Manifest, role: str, globs: Iterable[str]) -> set[str]:

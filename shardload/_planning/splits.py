@@ -52,8 +52,7 @@ class Deal:
         self._blocks = Blocks(selected, whole, largest)
         for info in self._in_rows:
             [part] = info.parts
-            is_cast = selected.dtype and self._blocks.cast_parts(info)
-            dtype = selected.dtype if selected.dtype and is_cast else part.dtype
+            dtype = self._blocks.dtype_of(info, part)
             self.cut.setdefault((_identity(part), dtype), (dtype, []))[1].append(info)
         self.is_same_for_all = not is_dealt  # but for their rows
         self._hands = [whole] * world_size

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardload._base.config import MIB, Config
-from shardload._types.manifest import Manifest
+from shardload._types.manifest import StoreTraits
 from shardload._types.work import NodeInfo
 
 # A bucket gives about 85 MB/s a connection, and a core keeps up with about this many.
@@ -34,23 +34,23 @@ class Conditions(NamedTuple):
     mean_request: float = math.inf
 
 
-def concurrencies(manifest: Manifest, nodes: Sequence[NodeInfo], config: Config) -> list[int]:
+def concurrencies(store: StoreTraits, nodes: Sequence[NodeInfo], config: Config) -> list[int]:
     """By rank, before anything has been found out."""
     ranks = Counter(node.node for node in nodes)
-    return [concurrency(manifest, n.cores, ranks[n.node], config, Conditions()) for n in nodes]
+    return [concurrency(store, n.cores, ranks[n.node], config, Conditions()) for n in nodes]
 
 
 def concurrency(
-    manifest: Manifest, cores: int, ranks: int, config: Config, found: Conditions
+    store: StoreTraits, cores: int, ranks: int, config: Config, found: Conditions
 ) -> int:
     """For each of a node's ranks, which divide its cores."""
     if config.concurrency:
         return config.concurrency
-    if manifest.is_local:
+    if store.is_local:
         on_node = _DISK_THREADS_PER_CORE[found.is_cached] * cores
         return max(2, min(_MOST_DISK_THREADS, on_node // ranks))
-    most = _MOST_CONNECTIONS // 2 if manifest.buffers_reads else _MOST_CONNECTIONS
-    return min(most, connections(cores, ranks, found, is_encrypted=manifest.is_encrypted))
+    most = _MOST_CONNECTIONS // 2 if store.buffers_reads else _MOST_CONNECTIONS
+    return min(most, connections(cores, ranks, found, is_encrypted=store.is_encrypted))
 
 
 def connections(cores: int, ranks: int, found: Conditions, *, is_encrypted: bool) -> int:
@@ -63,14 +63,14 @@ def connections(cores: int, ranks: int, found: Conditions, *, is_encrypted: bool
     return max(_FEWEST_CONNECTIONS, min(_MOST_CONNECTIONS, on_node // ranks))
 
 
-def request_bytes(manifest: Manifest, load: int, at_once: int, config: Config) -> int:
+def request_bytes(store: StoreTraits, load: int, at_once: int, config: Config) -> int:
     """The size of request for a rank that reads `load` bytes."""
     if config.chunk_bytes:
         return config.chunk_bytes
-    if manifest.is_local:  # several for each thread, so that they all end at about the same time
+    if store.is_local:  # several for each thread, so that they all end at about the same time
         return max(_LEAST_REQUEST, min(_LARGEST_REQUEST, load // (8 * at_once)))
     largest = _LARGEST_REQUEST
-    if manifest.buffers_reads:
+    if store.buffers_reads:
         largest = max(_LEAST_REQUEST, min(largest, config.staging_bytes // at_once))
     # Full waves: one request more than the connections would take as long as twice as many.
     waves = max(1, math.ceil(load / (at_once * largest)))

@@ -4,7 +4,8 @@ import importlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,16 @@ def ensure_default_token() -> Path:
     return _private(module, "_get_default_token_path")()
 
 
-def keep_node_on_loopback() -> None:
+@contextmanager
+def node_on_loopback() -> Iterator[None]:
     """Ray reads RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, which may be long past."""
-    _private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
-    importlib.import_module("ray._private.ray_constants").__dict__["ENABLE_RAY_CLUSTER"] = False
+    module, name = "ray._private.ray_constants", "ENABLE_RAY_CLUSTER"
+    before, constants = _private(module, name), importlib.import_module(module)
+    setattr(constants, name, False)
+    try:
+        yield
+    finally:
+        setattr(constants, name, before)
 
 
 def train_worker_callback() -> Any:

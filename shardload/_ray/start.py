@@ -53,7 +53,6 @@ def loopback_only() -> Iterator[None]:
     if token.exists():
         (home / token.parent.name).mkdir(0o700)
         shutil.copy(token, home / token.parent.name)
-    internals.keep_node_on_loopback()
     settings = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -63,7 +62,8 @@ def loopback_only() -> Iterator[None]:
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
-        yield
+        with internals.node_on_loopback():
+            yield
     finally:
         for name in settings:
             del os.environ[name]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,10 +16,11 @@ from shardload._base.threads import in_thread
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._distributed.node import this_device, this_node
-from shardload._engine import collective
 from shardload._engine.allocation import Allocation
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.head_start import HeadStartSource
 from shardload._engine.memory import tensor_over
+from shardload._engine.options import LoadOptions
 from shardload._engine.report import Report
 from shardload._engine.session import Session
 from shardload._engine.shard import Shard
@@ -27,6 +28,7 @@ from shardload._planning.selection import Selected
 from shardload._ray.rendezvous import ActorChannel, Entries, Rendezvous
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
+from shardload._types.restart import Restart
 from shardload._types.work import Share, Slot, Target
 
 # From the checkpoint, the size of the world and a rank.
@@ -36,7 +38,7 @@ Meeting = tuple[Entries, bool]
 
 
 class Setup(NamedTuple):
-    job: Job
+    options: LoadOptions
     device: Device
     world_size: int
     is_borrowed: bool
@@ -75,7 +77,7 @@ class _Worker:
     device: torch.device
     # Holds the connections to the store, and the threads of the session.
     resources: ExitStack = field(default_factory=ExitStack)
-    connected: Job | None = None
+    source: HeadStartSource | None = None  # until a load takes it
     load: _Load | None = None
     session: Session | None = None  # it outlives a lost peer, and so do its reads
     rendezvous: Rendezvous | None = None
@@ -99,34 +101,39 @@ def serve(actor: Any, step: Callable[..., Any], world_id: str, *arguments: Any) 
         if (worker := _workers.get(world_id)) is None:
             raise WorldError("the actor was restarted, and has lost its tensors. Load again.")
         return step(actor, worker, *arguments)
-    except (ShardloadError, FileNotFoundError, PermissionError) as error:
+    except (ShardloadError, Restart, FileNotFoundError, PermissionError) as error:
         return Failure(error)
 
 
 def greet(world_id: str, rank: int, setup: Setup, timeout_s: float) -> Meeting:
     """Does what it can while the driver reads the manifest, with the first step of `meet`."""
-    worker = _Worker(rank, setup, this_device(setup.job.location.name, setup.device))
-    worker.connected = worker.resources.enter_context(setup.job.connected())
+    worker = _Worker(rank, setup, this_device(setup.options.location.name, setup.device))
+    worker.source = _connect(worker)
     _workers[world_id] = worker
     return _rendezvous(worker).relay({}, timeout_s) if setup.world_size > 1 else {}, False
 
 
+def _connect(worker: _Worker) -> HeadStartSource:
+    options = worker.setup.options
+    return worker.resources.enter_context(HeadStartSource(options.location, options.config))
+
+
 def reserve(_: Any, worker: _Worker, nbytes: int) -> None:
-    if (job := worker.connected) and job.source and worker.device.type == "cpu":
-        job.source.reserve(nbytes)
+    if worker.source and worker.device.type == "cpu":
+        worker.source.reserve(nbytes)
 
 
-def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: ShareOf) -> None:
+def prepare(
+    _: Any, worker: _Worker, options: LoadOptions, selected: Selected, share_of: ShareOf
+) -> None:
     manifest, size = selected.manifest, worker.setup.world_size
     if worker.load is not None:
         _end_load(worker)
         worker.load = None
-    connected = worker.connected or worker.resources.enter_context(job.connected())
-    job, worker.connected = replace(job, source=connected.source), None
-    assert job.source is not None
-    for file in manifest.files[:1] if manifest.is_local else ():
+    source, worker.source = worker.source or _connect(worker), None
+    for file in manifest.files[:1] if manifest.store.is_local else ():
         try:
-            job.source.stat(file.path, 0)
+            source.stat(file.path, 0)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"{file.name} exists on the driver, but rank {worker.rank} on node "
@@ -134,19 +141,16 @@ def prepare(_: Any, worker: _Worker, job: Job, selected: Selected, share_of: Sha
                 "filesystem that every node mounts at the same path."
             ) from None
     share = share_of(selected, size, worker.rank)
-    devices = [worker.device] * len(share.demand.targets)
-    use, ready = job.cache_use(manifest), job.source.take_reserve()
-    allocation = Allocation(
-        manifest.uri, share.demand, devices, use, aligned_to=manifest, reserve=ready
-    )
-    worker.session = worker.resources.enter_context(Session(job, manifest, allocation.devices))
+    checkpoint = Checkpoint(options, Channel(), source, manifest)
+    allocation = checkpoint.allocate(share.demand, [worker.device] * len(share.demand.targets))
+    worker.session = worker.resources.enter_context(checkpoint.session(allocation.devices))
     worker.load = _Load(selected, share, allocation)
 
 
 def _rendezvous(worker: _Worker) -> Rendezvous:
     if worker.rendezvous is None:
         setup = worker.setup
-        worker.rendezvous = Rendezvous(worker.rank, setup.world_size, setup.job.config)
+        worker.rendezvous = Rendezvous(worker.rank, setup.world_size, setup.options.config)
     return worker.rendezvous
 
 
@@ -168,9 +172,7 @@ def poll(_: Any, worker: _Worker, timeout_s: float) -> Status:
     load, session, channel, device = worker.loaded, worker.session, worker.channel, worker.device
     assert session is not None
     worker.running = worker.running or in_thread(
-        lambda: collective.run(
-            session, channel, load.allocation, load.selected.skipped, str(device)
-        )
+        lambda: session.read(channel, load.allocation, load.selected.skipped, str(device))
     )
     if not wait([worker.running], timeout_s).done:
         return Status(False, session.progress.done, session.progress.total, None)

@@ -13,7 +13,8 @@ from ray import exceptions
 
 from shardload._base.errors import ShardloadError, WorldError
 from shardload._distributed.devices import Device, check_device
-from shardload._engine.job import Job
+from shardload._engine.checkpoint import Checkpoint
+from shardload._engine.options import LoadOptions
 from shardload._engine.progress import Progress
 from shardload._engine.report import Report
 from shardload._planning.selection import Selected
@@ -45,14 +46,14 @@ class _Lost(Exception):
 class RayWorld:
     """Starts the actors without waiting for them. Always `close` it."""
 
-    def __init__(self, job: Job, world: int | Sequence[Any], device: Device) -> None:
-        if job.location.handle is not None:
+    def __init__(self, options: LoadOptions, world: int | Sequence[Any], device: Device) -> None:
+        if options.location.handle is not None:
             raise ValueError("workers cannot read an open file; pass its path or URI")
         check_device(device)
-        self._name, self._config, self._id = job.location.name, job.config, uuid.uuid4().hex
-        self._actors = actors_for(world, job.config, device, job.cache)
+        self._name, self._config, self._id = options.location.name, options.config, uuid.uuid4().hex
+        self._actors = actors_for(world, options.config, device, options.cache)
         size = self.size = len(self._actors.handles)
-        self._setup = Setup(_portable(job), device, size, not self._actors.are_ours)
+        self._setup = Setup(_portable(options), device, size, not self._actors.are_ours)
         # Often enough for a progress bar, while the driver gets about 1,000 replies a second.
         self._poll_s = max(0.1, size / 1000)
         try:
@@ -78,19 +79,26 @@ class RayWorld:
                 self._meet()
 
     def load(
-        self, job: Job, selected: Selected, share_of: ShareOf, resolver: Resolver | None
+        self,
+        checkpoint: Checkpoint,
+        selected: Selected,
+        share_of: ShareOf,
+        resolver: Resolver | None,
     ) -> Report:
         """Each rank finds its own share. With no `resolver`, nothing is built."""
         self._actors.wait_until_placed()
-        orders = _portable(job), ray.put(selected), share_of
+        options = checkpoint.options
+        orders = _portable(options), ray.put(selected), share_of
         unprepared, replaced = set(range(self.size)), 0
-        with Progress(job.progress) as progress:
+        earlier_retries = checkpoint.take_retries()
+        with Progress(options.progress) as progress:
             while True:
                 try:
                     self._prepare(unprepared, orders)
                     report = self._run(progress)
-                    seconds = time.perf_counter() - job.began
-                    report = replace(report, retries=report.retries + replaced, seconds=seconds)
+                    seconds = time.perf_counter() - options.began
+                    retries = report.retries + replaced + earlier_retries
+                    report = replace(report, retries=retries, seconds=seconds)
                     if resolver is not None:
                         self._ask_all(worker.hand_over, ray.put(resolver), ray.put(report))
                     break
@@ -208,5 +216,5 @@ class RayWorld:
         self._actors.release()
 
 
-def _portable(job: Job) -> Job:
-    return replace(job, progress=False, source=None)
+def _portable(options: LoadOptions) -> LoadOptions:
+    return replace(options, progress=False)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardload._base import torch_internals
-from shardload._base.errors import ShardloadError, damaged
+from shardload._base.errors import ShardloadError, UnsupportedFormatError, damaged
 from shardload._base.pausing import gc_paused
 from shardload._base.text import printable
 from shardload._rebuild.bounds import stays_in_bounds
@@ -49,7 +49,10 @@ class Builder:
             raise
         except Exception as error:
             cause = printable(f"{type(error).__name__}: {error}"[:300])
-            raise damaged(self._resolver.name, f"an object cannot be rebuilt ({cause})") from error
+            raise UnsupportedFormatError(
+                f"{self._resolver.name}: an object cannot be rebuilt ({cause}). If torch.load "
+                "fails too, the file is damaged, or needs the library versions that saved it."
+            ) from error
 
     def _at_once(self, node: Any) -> Any:
         """A leaf, or a branch that was built before; otherwise `_UNBUILT`."""

@@ -58,7 +58,7 @@ class Resolver:
         defaults, known = torch_internals.default_globals(), {}
         for wanted in needed:
             if wanted.path not in defaults and (self.weights_only or wanted.module == "__main__"):
-                with contextlib.suppress(UnsupportedFormatError):  # it may never be built
+                with contextlib.suppress(UnsupportedFormatError, UnsafeCheckpointError):  # unused
                     known[wanted] = self.find(wanted)
         return replace(self, known=known, allowed_types=_allowed_types())
 

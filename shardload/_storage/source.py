@@ -1,5 +1,6 @@
 """Reads that survive a bad network. The one place that retries."""
 
+import itertools
 import logging
 import math
 import random
@@ -23,6 +24,9 @@ _LONGEST_ASKED_WAIT_S = 300.0  # the Hub counts requests in windows of five minu
 _UNMEASURED_PATIENCE_S = 1.0
 # A block may take this many times as long as recent ones before its read is made again.
 _SLOWNESS = 6
+# A fresh read asks for a few bytes more, each time another number, so that no cache on the way can
+# repeat an earlier answer.
+_EXTRA_BYTES = itertools.cycle(range(2, 512, 2))
 
 
 class Interrupted(Exception):
@@ -46,7 +50,10 @@ class Source:
     def __exit__(self, *_: object) -> None:
         self.store.close()
 
-    def stat(self, path: str, head_bytes: int, *, for_checksum: bool = False) -> tuple[File, bytes]:
+    def stat(
+        self, path: str, head_bytes: int, *, for_checksum: bool = False, fresh: bool = False
+    ) -> tuple[File, bytes]:
+        head_bytes += next(_EXTRA_BYTES) if fresh else 0
         stat = self.store.stat_for_checksum if for_checksum else self.store.stat
         return self.attempt(
             self.store.name(path), lambda patience_s: stat(path, head_bytes, patience_s)
@@ -69,11 +76,13 @@ class Source:
     def confirm(self, file: File) -> None:
         self.attempt(file.name, lambda _: self.store.confirm(file))
 
-    def read(self, file: File, start: int, stop: int) -> bytearray:
+    def read(self, file: File, start: int, stop: int, *, fresh: bool = False) -> bytearray:
         data = bytearray(stop - start)
-        with RangeReader(self, file, start, stop) as stream:
+        with RangeReader(self, file, start, stop, fresh=fresh) as stream:
+            stream.skip_to(start)
             for at in range(0, len(data), MIB):
                 stream.fill(memoryview(data)[at : at + MIB])
+            stream.skip_to(stream.stop)
         return data
 
     def interrupt(self) -> None:
@@ -124,10 +133,20 @@ class Source:
 
 
 class RangeReader:
-    """One range, read in order. After a failure it asks only for the bytes still missing."""
+    """One range, read in order. After a failure it asks only for the bytes still missing.
 
-    def __init__(self, source: Source, file: File, start: int, stop: int) -> None:
-        self._source, self._file, self._stop = source, file, stop
+    If it is `fresh`, the range may begin before `start`, or end after `stop`.
+    """
+
+    def __init__(
+        self, source: Source, file: File, start: int, stop: int, *, fresh: bool = False
+    ) -> None:
+        extra = next(_EXTRA_BYTES) if fresh else 0
+        if start >= extra:
+            start -= extra
+        else:
+            stop = min(file.size, stop + extra)
+        self._source, self._file, self.stop = source, file, stop
         self._body: Body | None = None
         self.position = start
         self.seconds = 0.0
@@ -148,12 +167,16 @@ class RangeReader:
             )
         self.seconds += time.perf_counter() - began
 
+    def skip_to(self, position: int) -> None:
+        while (left := position - self.position) > 0:
+            self.fill(memoryview(bytearray(min(left, MIB))))
+
     def _try_to_fill(self, buffer: memoryview, patience_s: float) -> None:
         source = self._source
         if self._body is None:
             source.count(requests=1)
             began = time.perf_counter()
-            self._body = source.store.open(self._file, self.position, self._stop, patience_s)
+            self._body = source.store.open(self._file, self.position, self.stop, patience_s)
             source.latency_s = min(source.latency_s, time.perf_counter() - began)
         body, began = self._body, time.perf_counter()
         try:

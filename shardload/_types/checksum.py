@@ -1,4 +1,4 @@
-"""The checksum that a store keeps for one version of an object, and the terms that add up to it."""
+"""The checksum that a store keeps for one version of an object, and the CRCs that add up to it."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterable
@@ -18,7 +18,7 @@ class ObjectPart(NamedTuple):
     digest: bytes  # of a CRC, big-endian
 
 
-class Term(NamedTuple):
+class PartialCrc(NamedTuple):
     """The CRC of some bytes within one part. Offsets are in the object."""
 
     part: int
@@ -43,20 +43,20 @@ class StoredChecksum(NamedTuple):
 
     @property
     def crc(self) -> Crc:
-        """For the terms. A hash is checked by a pass of its own, which yields this CRC too."""
+        """For partial CRCs. A hash is checked by a pass of its own, which yields this CRC too."""
         return CRCS.get(self.algorithm) or CRCS["CRC-32C"]
 
-    def add(self, terms: list[Term], start: int, data: Any) -> None:
-        """Take the CRC of bytes at `start`, going on with the last term if they follow it."""
+    def add(self, crcs: list[PartialCrc], start: int, data: Any) -> None:
+        """Take the CRC of bytes at `start`, going on with the last of `crcs` if they follow it."""
         update, rest = self.crc.update, memoryview(data)
         while rest:
             part = self._part_at(start)
             piece = rest[: self.parts[part].stop - start]
             first, crc = start, 0
-            if terms and terms[-1].stop == start and terms[-1].part == part:
-                _, first, _, crc = terms.pop()
+            if crcs and crcs[-1].stop == start and crcs[-1].part == part:
+                _, first, _, crc = crcs.pop()
             start, rest = start + len(piece), rest[len(piece) :]
-            terms.append(Term(part, first, start, update(piece, crc)))
+            crcs.append(PartialCrc(part, first, start, update(piece, crc)))
 
     def parts_under(self, spans: Iterable[tuple[int, int]]) -> list[int]:
         found: set[int] = set()
@@ -67,23 +67,16 @@ class StoredChecksum(NamedTuple):
     def _part_at(self, offset: int) -> int:
         return bisect_right(self.parts, offset, key=_STOP)
 
-    def joined(self, terms: Iterable[Term], most_bytes: int) -> list[Term]:
-        """Terms of one part, with neighbours made one."""
-        joined: list[Term] = []
-        for term in sorted(terms):
-            if joined and joined[-1].stop == term.start <= joined[-1].start + most_bytes:
+    def joined(self, crcs: Iterable[PartialCrc], most_bytes: int) -> list[PartialCrc]:
+        """CRCs within one part, with neighbours made one."""
+        joined: list[PartialCrc] = []
+        for piece in sorted(crcs):
+            if joined and joined[-1].stop == piece.start <= joined[-1].start + most_bytes:
                 last = joined.pop()
-                crc = self.crc.join(last.crc, term.crc, term.stop - term.start)
-                term = term._replace(start=last.start, crc=crc)
-            joined.append(term)
+                crc = self.crc.join(last.crc, piece.crc, piece.stop - piece.start)
+                piece = piece._replace(start=last.start, crc=crc)
+            joined.append(piece)
         return joined
-
-    def total(self, terms: Iterable[Term]) -> int:
-        """A CRC is linear: moved to the end of their part, terms add up by XOR to the part's."""
-        join, total = self.crc.join, 0
-        for part, _, stop, crc in terms:
-            total ^= join(crc, 0, self.parts[part].stop - stop)
-        return total
 
     def __str__(self) -> str:
         return f"{self.holder}'s {self.algorithm}" + " of each part" * (len(self.parts) > 1)
@@ -94,7 +87,7 @@ class ObjectCheck(NamedTuple):
 
     stored: StoredChecksum
     # Of the bytes outside its records, taken from the very copy that was parsed.
-    description: tuple[Term, ...]
+    description: tuple[PartialCrc, ...]
 
 
 def uncovered(names: Collection[str], why: str) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardload._base.errors import CorruptCheckpointError, IncompleteLoadError
 from shardload._base.text import format_size
 from shardload._types.checksum import OWN_CRCS, ObjectCheck, uncovered
 from shardload._types.geometry import Shape
@@ -18,18 +17,6 @@ if TYPE_CHECKING:
     import torch
 
 Path = tuple[Any, ...]
-
-# The `crc` of a predicted record. Its CRC-32 is the last 4 of the bytes that trail its data.
-CRC_FOLLOWS = -1
-CRC_TRAILER_BYTES = 8
-
-
-class Mispredicted(CorruptCheckpointError):
-    """A predicted record's mark is not in the file. Read the manifest again, without `predict`."""
-
-
-class Misread(IncompleteLoadError):
-    """The store's checksum shows that a header was damaged on the way. Read the manifest again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,19 +39,38 @@ class Record(NamedTuple):
     offset: int  # in the whole file
     nbytes: int
     crc: int | None = None
-    # Bytes that must stand at `mark_offset`, just before the data. They confirm `offset`.
-    mark: bytes = b""
-    mark_offset: int = 0
+    # Bytes that must stand at `header_offset`, just before the data. They confirm `offset`.
+    expected_header: bytes = b""
+    header_offset: int = 0
     deflated_bytes: int | None = None
     swap_width: int = 1  # above 1 if stored in the other byte order
     location: str = "cpu"
     # Bytes just before the data that count towards the store's checksum of the object.
     lead_bytes: int = 0
+    # Bytes just after the data, of which the last 4 are its CRC-32. Then `crc` is None.
+    trailer_bytes: int = 0
+
+    @property
+    def has_crc(self) -> bool:
+        return self.crc is not None or self.trailer_bytes > 0
 
     @property
     def is_predicted(self) -> bool:
-        """Its description was not read, so its mark must be, whichever of its bytes are wanted."""
-        return self.crc == CRC_FOLLOWS
+        """Its description was not read, so its header must be, whichever bytes are wanted."""
+        return self.trailer_bytes > 0
+
+    @property
+    def is_indivisible(self) -> bool:
+        return self.is_predicted or self.deflated_bytes is not None
+
+
+class StoreTraits(NamedTuple):
+    """What a plan must know of where the files are."""
+
+    is_local: bool
+    buffers_reads: bool
+    is_encrypted: bool
+    latency_s: float
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -102,22 +108,20 @@ class Manifest:
     records: tuple[Record, ...]
     root: Any
     globals: frozenset[Global]
-    is_local: bool
-    buffers_reads: bool
+    store: StoreTraits
     ends_at: int  # in the first file
-    retries: int
-    latency_s: float
     # What no checksum covers although the records have them, as sentences for the report.
     unchecked: tuple[str, ...] = ()
     # A phrase to follow "is", where the file that was named is only a part of a checkpoint.
     part_of: str | None = None
+    # If not, what a load builds of `root` must first be held against the allow-list.
+    all_is_allowed: bool = True
     # By name, tensors of which the ranks saved different values, with the error for wanting one.
     disputed: Mapping[str, str] = field(default_factory=dict)
     # By file whose records have no CRC: how its store's checksum can be used, or why not.
     object_checks: Mapping[int, ObjectCheck | str] = field(default_factory=dict)
     # Whether `root` may nest more deeply than pickle can recurse.
     may_be_deep: bool = False
-    is_encrypted: bool = False  # it is read over TLS
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickle recurses only into what it has not met yet.
@@ -126,7 +130,7 @@ class Manifest:
     @property
     def checksums(self) -> tuple[str, ...]:
         """What a load could verify, in sentences."""
-        said = [f"A load checks {OWN_CRCS}."] * any(r.crc is not None for r in self.records)
+        said = [f"A load checks {OWN_CRCS}."] * any(r.has_crc for r in self.records)
         files: dict[str, list[str]] = defaultdict(list)
         for file, check in self.object_checks.items():
             if isinstance(check, str):

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardload._types.checksum import Term
+from shardload._types.checksum import PartialCrc
 from shardload._types.geometry import Box, Region, Shape, add, subtract
-from shardload._types.manifest import CRC_TRAILER_BYTES, Record, TensorInfo
+from shardload._types.manifest import Record, TensorInfo
 from shardload._types.tree import Dense, pieces_of
 
 if TYPE_CHECKING:
@@ -112,6 +112,7 @@ class Read(NamedTuple):
     start: int
     stop: int
     chunks: tuple[Chunk, ...]
+    fresh: bool = False  # an earlier reading is in doubt
 
 
 class Receipt(NamedTuple):
@@ -120,10 +121,10 @@ class Receipt(NamedTuple):
     record: int
     start: int
     stop: int
-    # Of a predicted record's last chunk, XOR the saved CRC, so that a sound record adds up to 0.
+    # Of a chunk with a trailer, XOR the saved CRC, so that a sound record adds up to 0.
     crc: int
     flaw: str = ""  # what was wrong with the record's header or compression
-    terms: tuple[Term, ...] = ()  # towards the store's checksum of the object
+    object_crcs: tuple[PartialCrc, ...] = ()  # towards the store's checksum of the object
 
 
 class ReadTrace(NamedTuple):
@@ -137,12 +138,12 @@ class ReadTrace(NamedTuple):
 
 def file_span(record: Record, start: int, stop: int) -> tuple[int, int]:
     """Where a chunk lies in its file. A record's first chunk takes in what leads up to it."""
-    if record.is_predicted and stop == record.nbytes:
-        stop += CRC_TRAILER_BYTES
+    if stop == record.nbytes:
+        stop += record.trailer_bytes
     first = record.offset + start if start else lead_start(record)
     return first, record.offset + (stop if record.deflated_bytes is None else record.deflated_bytes)
 
 
 def lead_start(record: Record) -> int:
     first = record.offset - record.lead_bytes
-    return min(first, record.mark_offset) if record.mark else first
+    return min(first, record.header_offset) if record.expected_header else first

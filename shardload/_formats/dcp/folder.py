@@ -79,7 +79,7 @@ def _read_entries(
     confirmed = {each.entry.name for each in stored if each.is_bare}
     confirmed |= {name for name, n in Counter(entry.name for entry in entries).items() if n > 1}
     if once := [e.name for e in entries if not (e.is_named_twice or e.name in confirmed)]:
-        builder.unchecked.append(
+        builder.unless_confirmed[first.file.path] = (
             f"{first.name} has no checksum and holds the names {listed(once, 3)} only once, so "
             "damage to one of them cannot be noticed."
         )

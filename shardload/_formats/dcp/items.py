@@ -17,7 +17,7 @@ from shardload._formats.dcp import hugging_face, prediction
 from shardload._formats.dcp.metadata import Entry, Item
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._types.geometry import contiguous_stride
-from shardload._types.manifest import CRC_FOLLOWS, Record
+from shardload._types.manifest import Record
 from shardload._types.tree import View
 
 # An item's pickle and its directory each take under 1 KiB.
@@ -152,7 +152,8 @@ def _predicted(
         return None
     head = template.head(whole.dtype, box.shape)
     offset, file = start + len(head), stored.cached.index
-    builder.records.append(Record(file, "data/0", offset, stored.nbytes, CRC_FOLLOWS, head, start))
+    record = Record(file, "data/0", offset, stored.nbytes, None, head, start)
+    builder.records.append(record._replace(trailer_bytes=prediction.TRAILER_BYTES))
     return View(len(builder.records) - 1, whole.dtype, 0, box.shape, contiguous_stride(box.shape))
 
 

@@ -12,6 +12,7 @@ from shardload._base.errors import (
     UnsupportedFormatError,
     damaged,
 )
+from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
 from shardload._formats.cached_file import CachedFile
 from shardload._formats.manifest_builder import ManifestBuilder
@@ -108,6 +109,7 @@ def _fields(node: Any) -> dict[str, Any]:
     return state
 
 
+@gc_paused()
 def _entries(name: str, metadata: dict[str, Any]) -> list[Entry]:
     places, paths = _Places(name, metadata["storage_data"]), _paths(name, metadata["planner_data"])
     entries = []

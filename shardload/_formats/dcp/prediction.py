@@ -22,6 +22,8 @@ _LENGTHS = struct.Struct("<2H")
 _DESCRIPTOR = struct.Struct("<4s3L")
 _DESCRIPTOR_MAGIC = b"PK\7\x08"
 _ALIGNMENT = 64
+# Of the descriptor after a record's data, up to the end of its CRC-32.
+TRAILER_BYTES = 8
 
 
 @dataclass

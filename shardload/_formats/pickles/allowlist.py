@@ -4,18 +4,22 @@ Stricter than torch in one way: a call that torch allows, but which could alloca
 file asks for, must have the arguments that `torch.save` gives it.
 """
 
+import contextlib
 import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy
 
 from shardload._base import torch_internals
 from shardload._base.errors import UnsafeCheckpointError
 from shardload._base.text import listed, quoted
 from shardload._formats.pickles.machine import Machine, hashable
-from shardload._types.tree import SUBCLASS, Call, Global, View
+from shardload._types.tree import SUBCLASS, Call, Global, View, nodes_in
 
 _OPT_IN = "If you trust the file, pass weights_only=False, which lets it run any code."
 _MAPPINGS = {"collections.OrderedDict", "collections.Counter"}
+_MOST_NAMED = 500
 _REBUILD = "torch._utils._rebuild_"
 # Importing these adds their classes to torch's allow-list.
 _SELF_LISTING = {
@@ -67,7 +71,7 @@ _ARGUMENT_RULES: dict[str, Callable[[tuple[Any, ...]], bool]] = {
 def find_allowed(name: str, wanted: Global) -> Any:
     """The object that `wanted` names, if it is on the allow-list."""
     if (found := _look_up(wanted)) is None:
-        raise _refusal(name, [wanted])
+        raise _refusal(name, [wanted.path])
     return found
 
 
@@ -82,37 +86,72 @@ def _look_up(wanted: Global) -> Any:
     return torch_internals.user_globals().get(path)
 
 
-def _refusal(name: str, refused: list[Global]) -> UnsafeCheckpointError:
-    if blocked := [g.path for g in refused if g.module in torch_internals.BLOCKED_MODULES]:
-        return UnsafeCheckpointError(
-            f"{name} refers to {listed(blocked)}, which weights_only=True never allows. {_OPT_IN}"
-        )
+def _refusal(name: str, paths: list[str]) -> UnsafeCheckpointError:
     return UnsafeCheckpointError(
-        f"{name} refers to {listed([g.path for g in refused], 20)}, which weights_only=True does "
-        f"not allow. Pass those that you trust to torch.serialization.add_safe_globals. {_OPT_IN}"
+        f"{name} refers to {listed(paths, _MOST_NAMED)}, which weights_only=True does not allow. "
+        "Pass those that you trust to torch.serialization.add_safe_globals, or leave out what "
+        f"holds them with exclude=. {_OPT_IN}"
     )
 
 
-def check(name: str, machine: Machine) -> None:
+def require_protocol(name: str, machine: Machine) -> None:
     if machine.protocol not in (2, 3):
         used = machine.protocol or "0 or 1"
         raise UnsafeCheckpointError(
             f"{name} uses pickle protocol {used}; as in torch, weights_only=True takes only "
             f"protocols 2 and 3. Save it with the default protocol. {_OPT_IN}"
         )
-    check_uses(name, machine.globals, machine.calls)
 
 
-def check_uses(name: str, used: Iterable[Global], calls: Iterable[Call]) -> None:
-    if refused := [g for g in sorted(used, key=lambda g: g.path) if _look_up(g) is None]:
-        raise _refusal(name, refused)
+def screen(name: str, used: Iterable[Global], calls: Iterable[Call]) -> bool:
+    """Whether all is allowed. If not, a load may still leave the rest out.
+
+    A file that names the operating system is refused whatever a load takes of it.
+    """
+    used = list(used)
+    if blocked := sorted(g.path for g in used if g.module in torch_internals.BLOCKED_MODULES):
+        raise UnsafeCheckpointError(
+            f"{name} refers to {listed(blocked)}, which weights_only=True never allows. {_OPT_IN}"
+        )
+    return _first_refusal(name, used, list(calls)) is None
+
+
+def uses_in(root: Any) -> tuple[set[Global], list[Call]]:
+    nodes = list(nodes_in(root))
+    return {n for n in nodes if type(n) is Global}, [n for n in nodes if type(n) is Call]
+
+
+def refusal_of(name: str, root: Any) -> UnsafeCheckpointError | None:
+    """Of a tree that is to be built. It names every class that would have to be allowed."""
+    return _first_refusal(name, *uses_in(root))
+
+
+def _first_refusal(
+    name: str, used: Iterable[Global], calls: list[Call]
+) -> UnsafeCheckpointError | None:
+    needed = {*used, *_numpy_dtype_classes(calls)}
+    if refused := sorted(wanted.path for wanted in needed if _look_up(wanted) is None):
+        return _refusal(name, refused)
     defaults = torch_internals.default_globals()
     for call in calls:
         if not _is_allowed(call, is_default=call.path in defaults):
             callee = quoted(call.path) if call.path else "a computed function"
-            raise UnsafeCheckpointError(
+            return UnsafeCheckpointError(
                 f"{name} uses {callee} in a way that weights_only=True does not allow. {_OPT_IN}"
             )
+    return None
+
+
+def _numpy_dtype_classes(calls: list[Call]) -> set[Global]:
+    """The pickle sets their state without naming them, and torch wants them allowed too."""
+    found = set()
+    for call in calls:
+        if call.path == "numpy.dtype" and call.states and _types(call.args[:1]) == [str]:
+            with contextlib.suppress(TypeError, ValueError):
+                if call.args[0].isalnum() and len(call.args[0]) < 20:
+                    kind = type(numpy.dtype(call.args[0]))
+                    found.add(Global(kind.__module__, kind.__qualname__))
+    return found
 
 
 def _is_allowed(call: Call, *, is_default: bool) -> bool:

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from shardload._base.pausing import gc_paused
 from shardload._types.tree import ORDERED_DICT, Call, Global
 
 _PUT = rb"(?:q.|r....)"
@@ -87,6 +88,7 @@ class Machine:
         self.calls.append(call)
         return call
 
+    @gc_paused()
     def run(self, data: bytes, start: int = 0, most_opcodes: int = sys.maxsize) -> tuple[Any, int]:
         """The tree of the pickle at `start`, and the position just after it."""
         made = len(self.calls)

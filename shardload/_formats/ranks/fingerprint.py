@@ -28,7 +28,7 @@ def of(node: Any, records: Sequence[Record]) -> Fingerprint:
             if 0 not in node.shape:
                 record = records[node.record]
                 crcs.append((record.crc, node.region))
-                has_crcs &= record.crc is not None and not record.is_predicted
+                has_crcs &= record.crc is not None
                 is_exact &= math.prod(node.shape) * node.dtype.itemsize == record.nbytes
         elif type(node) not in BRANCHES:
             form.append(node if type(node) in (str, int, bytes) else repr(node))

@@ -5,24 +5,37 @@ from collections.abc import Collection, Mapping, Sequence
 
 from shardload._base.errors import CorruptCheckpointError, IncompleteLoadError, damaged
 from shardload._base.text import listed, quoted
-from shardload._types.checksum import ObjectPart, StoredChecksum
+from shardload._engine.checks import ObjectParts
+from shardload._engine.scanning import Scan
 from shardload._types.geometry import SpanIndex
-from shardload._types.manifest import Manifest, Misread, Record
+from shardload._types.manifest import Manifest
+from shardload._types.restart import Restart
 from shardload._types.tree import pieces_of
 from shardload._types.work import Chunk
 
 _ADVICE = "Nothing of it was handed over. Load it again, and report this if it recurs."
 _UNSTEADY_ADVICE = "Check the network and this machine's memory, or raise Config.retries."
 
-BadPart = tuple[int, StoredChecksum, ObjectPart]  # first, its file
 FileSpan = tuple[int, int, int]
 
 
-class Blame:
-    def __init__(self, manifest: Manifest, records: Sequence[Record], rank: int) -> None:
-        self._manifest, self._records, self._rank = manifest, records, rank
+class Diagnosis:
+    def __init__(self, manifest: Manifest, parts: ObjectParts, rank: int) -> None:
+        self._manifest, self._records = manifest, manifest.records
+        self._parts, self._rank = parts, rank
 
-    def corruption(self, damage: Mapping[int, str]) -> CorruptCheckpointError:
+    def damage(self, problems: Mapping[int, str]) -> Exception:
+        """For checks, by number, that failed although their bytes read the same twice."""
+        if not (of_records := {n: p for n, p in problems.items() if n < len(self._records)}):
+            # The checksum itself may have arrived damaged.
+            parts = [self._parts.part(number) for number in problems]
+            return Restart(self._damaged_parts(sorted(problems)), parts=parts)
+        error = self._damaged_records(of_records)
+        # So may a saved CRC, since a zip's directory has no checksum.
+        restart = Restart(error, [self._records[index] for index in of_records])
+        return error if self._manifest.store.is_local and not restart.is_mispredicted else restart
+
+    def _damaged_records(self, damage: Mapping[int, str]) -> CorruptCheckpointError:
         index, problem = min(damage.items())
         record, names = self._records[index], self._tensors_on(damage)
         cause = f"record {quoted(record.name)} {problem}"
@@ -36,9 +49,17 @@ class Blame:
         error.tensors = tuple(names)
         return error
 
-    def unsteady(self, chunk: Chunk, reads: int) -> IncompleteLoadError:
-        problem = f"failed its check, and was not the same twice in {reads} reads"
-        return self.incomplete(chunk, problem, _UNSTEADY_ADVICE)
+    def unsteady(self, number: int, chunks: Sequence[Chunk], reads: int) -> IncompleteLoadError:
+        if number < len(self._records):
+            chunk = next(chunk for chunk in chunks if chunk.record == number)
+            problem = f"failed its check, and was not the same twice in {reads} reads"
+            return self.incomplete(chunk, problem, _UNSTEADY_ADVICE)
+        file, start, stop, _, _ = self._parts.checks[number]
+        return IncompleteLoadError(
+            f"{self._manifest.files[file].name}: its bytes {start}-{stop} do not match "
+            f"{self._parts.stored[file]}, and were not the same twice in {reads} reads. "
+            f"{_UNSTEADY_ADVICE}"
+        )
 
     def incomplete(self, chunk: Chunk, problem: str, advice: str = _ADVICE) -> IncompleteLoadError:
         uri, where = self._place_of(chunk.record)
@@ -54,10 +75,11 @@ class Blame:
             f"{nbytes} bytes of its {self._records[index].nbytes}. {_ADVICE}"
         )
 
-    def object_corruption(self, bad: Sequence[BadPart]) -> CorruptCheckpointError:
-        file, stored, part = bad[0]
+    def _damaged_parts(self, bad: Sequence[int]) -> CorruptCheckpointError:
+        stored = self._parts.stored[file := self._parts.checks[bad[0]].file]
+        part = self._parts.part(bad[0])
         where = f"its bytes {part.start}-{part.stop}" if len(stored.parts) > 1 else "its bytes"
-        names = self._tensors_in([(index, start, stop) for index, _, (start, stop, _) in bad])
+        names = self._tensors_in([self._parts.checks[number][:3] for number in bad])
         cause = f"{where} do not match {stored}, {part.digest.hex()}"
         if len(bad) > 1:
             cause += f", and {len(bad) - 1} more parts or objects are bad"
@@ -66,20 +88,16 @@ class Blame:
         error.tensors = tuple(names)
         return error
 
-    def unsteady_object(self, bad: BadPart, reads: int) -> IncompleteLoadError:
-        file, stored, (start, stop, _) = bad
-        return IncompleteLoadError(
-            f"{self._manifest.files[file].name}: its bytes {start}-{stop} do not match {stored}, "
-            f"and were not the same twice in {reads} reads. {_UNSTEADY_ADVICE}"
-        )
-
-    def misread_header(self, file: int) -> Misread:
-        return Misread(
-            f"{self._manifest.files[file].name}: its header was damaged on the way, so tensors may "
-            "have the wrong names, shapes or values. Discard what was loaded, and load it again."
-        )
-
-    def handed_over(self, spans: Sequence[FileSpan]) -> IncompleteLoadError:
+    def misread(self, is_header: Mapping[Scan, bool]) -> Exception:
+        """For bytes of a sound object that were wrong when they were parsed or handed over."""
+        for scan in (scan for scan, found in is_header.items() if found):
+            error = IncompleteLoadError(
+                f"{self._manifest.files[scan.file].name}: its header was damaged on the way, so "
+                "tensors may have the wrong names, shapes or values. Discard what was loaded, and "
+                "load it again."
+            )
+            return Restart(error, is_misread=True)
+        spans = [(scan.file, scan.start, scan.stop) for scan in is_header]
         return IncompleteLoadError(
             f"{self._manifest.files[spans[0][0]].name}: bytes were damaged on the way, in one or "
             f"more of {listed(self._tensors_in(spans))}, which the stream has already handed over. "
