@@ -13,14 +13,13 @@ import shardload
 from benchmarks.checkpoints import transformer_shapes
 from shardload._base.pausing import gc_paused
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
-from shardload._engine.messages import Traffic
+from shardload._exchange.messages import Traffic
 from shardload._formats.naming import name_tensors
 from shardload._planning import tuning
-from shardload._planning.census import Census, RecordTable
-from shardload._planning.division import Division
-from shardload._planning.pieces import packed_offsets, pieces_for, ranges_in
+from shardload._planning.fragments import fragments_for, packed_offsets, ranges_in
 from shardload._planning.plan import requests_by_rank
 from shardload._planning.ranges import merged, ranges_of
+from shardload._planning.read_strategy import Census, ReadStrategy, RecordTable
 from shardload._planning.requests import RequestPlanner
 from shardload._planning.selection import Selection, select
 from shardload._planning.splits import share_of
@@ -80,9 +79,11 @@ def _items_of_mesh(inner, selected, size, rank):
     return demand.items
 
 
-def _pieces(items, division):
-    is_striped = division.is_striped(ranges_of(items))
-    return pieces_for([i for i, s in zip(items, is_striped, strict=True) if s], division.stripes)[1]
+def _fragments(items, strategy):
+    is_striped = strategy.is_striped(ranges_of(items))
+    return fragments_for(
+        [i for i, s in zip(items, is_striped, strict=True) if s], strategy.stripes
+    )[1]
 
 
 def _plan_one_rank(selected, items_of, nodes, census, owed):
@@ -90,15 +91,17 @@ def _plan_one_rank(selected, items_of, nodes, census, owed):
     size, items = len(nodes), items_of(0)
     wanted = merged(ranges_of(items))
     Census.of_ranks(table := RecordTable(selected.manifest), [wanted], (), size, CONFIG)
-    division = Division(table, census, size, CONFIG.staging_bytes)
-    due, stripes = _pieces(items, division), division.stripes
+    strategy = ReadStrategy(table, census, size, CONFIG.staging_bytes)
+    due, stripes = _fragments(items, strategy), strategy.stripes
     stripe_of, striped = stripes.to_read(ranges_in(owed))
     own, concurrency = stripe_of % size == 0, tuning.concurrencies(selected.manifest, nodes, CONFIG)
     planner = RequestPlanner(selected.manifest, CONFIG, concurrency[0])
-    planner.plan(division.direct(wanted), stripes, stripe_of[own], striped[own])
+    planner.plan(strategy.direct(wanted), stripes, stripe_of[own], striped[own])
     for window in range(stripes.windows):
-        for pieces in (due, owed):
-            Traffic(pieces[pieces["window"] == window], 0, size).round(0, 1, stripes.round_bytes)
+        for fragments in (due, owed):
+            Traffic(fragments[fragments["window"] == window], 0, size).round(
+                0, 1, stripes.round_bytes
+            )
 
 
 def _seconds_and_peak(call):
@@ -133,15 +136,15 @@ def _row(selected, layout, size, items_of):
         everyone = [items_of(rank) for rank in range(size)]
     wanted, table = [merged(ranges_of(items)) for items in everyone], RecordTable(manifest)
     census = Census.of_ranks(table, wanted, (), len(wanted), CONFIG)
-    division = Division(table, census, size, CONFIG.staging_bytes)
+    strategy = ReadStrategy(table, census, size, CONFIG.staging_bytes)
     # By window and rank, the bytes that come in and go out; and what rank 0 is asked for.
-    traffic, owed = np.zeros((2, division.stripes.windows, size)), []
+    traffic, owed = np.zeros((2, strategy.stripes.windows, size)), []
     for rank, items in enumerate(everyone):
-        pieces = _pieces(items, division)
-        nbytes = packed_offsets(pieces, "stop") - packed_offsets(pieces, "start")
-        np.add.at(traffic[0], (pieces["window"], rank), nbytes)
-        np.add.at(traffic[1], (pieces["window"], pieces["peer"]), nbytes)
-        owed.append(pieces[pieces["peer"] == 0])
+        fragments = _fragments(items, strategy)
+        nbytes = packed_offsets(fragments, "stop") - packed_offsets(fragments, "start")
+        np.add.at(traffic[0], (fragments["window"], rank), nbytes)
+        np.add.at(traffic[1], (fragments["window"], fragments["peer"]), nbytes)
+        owed.append(fragments[fragments["peer"] == 0])
         owed[-1]["peer"] = rank
     del everyone
     one_rank = partial(_plan_one_rank, selected, items_of, nodes, census, np.concatenate(owed))
@@ -159,7 +162,7 @@ def _row(selected, layout, size, items_of):
         "bucket bandwidth": loads.sum() / BUCKET_BYTES_PER_S,
         "bucket requests": requests / BUCKET_REQUESTS_PER_S,
     }
-    limit, exchange_s = max(bounds, key=bounds.get), _exchange_seconds(traffic, division.stripes)
+    limit, exchange_s = max(bounds, key=bounds.get), _exchange_seconds(traffic, strategy.stripes)
     dry_run = "-"
     if layout in ("records", "rows"):
         began = time.perf_counter()

@@ -57,8 +57,12 @@ def test_the_group_works_after_a_load_that_failed_on_one_rank(ranks, bucket):
 
     bucket.put("x.pt", SAVED)
     bucket.put("bad.pt", flip(save(SAVED), raw(SAVED["t3"][:64])))
-    for step in ("reader.Reader.run", "exchange.Exchange._pack", "memory.allocate"):
-        outcomes = ranks(3).outcomes(attempt, bucket.at("x.pt"), f"shardload._engine.{step}")
+    for step in (
+        "_read.reader.ChunkReader.run",
+        "_exchange.exchange.pack",
+        "_memory.allocator.allocate",
+    ):
+        outcomes = ranks(3).outcomes(attempt, bucket.at("x.pt"), f"shardload.{step}")
         assert list(map(str, outcomes)) == ["no luck"] * 3
         assert ranks(3).run(still_works) == [True] * 3
     outcomes = ranks(3).outcomes(each_call, bucket.at("bad.pt"))

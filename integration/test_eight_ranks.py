@@ -41,7 +41,7 @@ def test_a_rank_that_dies_in_a_late_window_is_an_error_on_all_others(ranks, buck
     def attempt(where):
         from unittest import mock
 
-        from shardload._engine import exchange
+        from shardload._exchange import exchange
 
         windows, pack = iter(range(5)), exchange.pack
 

@@ -160,9 +160,9 @@ def test_a_read_that_fails_on_one_rank_stops_all(ranks, bucket):
     def attempt(where):
         from unittest import mock
 
-        from shardload._engine.reader import Reader
+        from shardload._read.reader import ChunkReader
 
-        failing = mock.patch.object(Reader, "run", side_effect=OSError("the disk is gone"))
+        failing = mock.patch.object(ChunkReader, "run", side_effect=OSError("the disk is gone"))
         with failing if dist.get_rank() == 1 else mock.patch.dict({}):
             shardload.load_into(net(1), **where)
 

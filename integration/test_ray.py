@@ -104,7 +104,7 @@ def test_workers_get_memory_ready_while_the_manifest_is_read(cluster, bucket):
     @cluster.remote(num_cpus=0)
     class Watched:
         def __init__(self):
-            from shardload._engine.arena import Arena
+            from shardload._native.arena import Arena
 
             def note(arena, nbytes):
                 self.arenas.append(nbytes)
@@ -181,7 +181,7 @@ def test_a_finished_load_keeps_no_thread_or_connection_in_the_actors(actors, buc
 def test_the_group_is_made_early_and_ends_with_a_failed_manifest(
     fails, actors, bucket, monkeypatch
 ):
-    from shardload._engine import checkpoint
+    from shardload._read import checkpoint
 
     def groups_made(_):
         from shardload._ray import worker
@@ -281,7 +281,7 @@ def test_a_cache_lives_in_each_actor(actors, bucket):
 )
 def test_a_dropped_or_repeated_chunk(fault, message, actors, bucket):
     def sabotage(_):
-        from shardload._engine.session import Session
+        from shardload._read.session import Session
 
         read_directly = Session._read_directly
 

@@ -12,8 +12,8 @@ import torch
 import shardload
 from integration.support.workers import once_under_way
 from shardload import Config
+from shardload._storage.backends.signed import SignedStore
 from shardload._storage.location import Location
-from shardload._storage.signed import SignedStore
 from tests.support import samples
 from tests.support.aws import Aws
 from tests.support.bucket import Kept, patient

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 
 import shardload
 from shardload import Config
-from shardload._model.pending import Feed
+from shardload._hosts.transformers.pending import Feed
 from shardload.transformers import from_pretrained
 from tests.support import pretrained
 from tests.support.bucket import patient

@@ -19,9 +19,10 @@ import trustme
 import shardload
 from integration.support.workers import once_under_way, wait_until
 from shardload import Config
-from shardload._storage import addresses, libssl, pool, tls
+from shardload._native import libssl, tls
+from shardload._storage.http import addresses, pool
+from shardload._storage.http.transport import Transport
 from shardload._storage.store import Stalled, Transient
-from shardload._storage.transport import Transport
 from tests.support.cases import save
 from tests.support.compare import assert_same
 from tests.support.relays import TlsFront, TunnelProxy, resolve

@@ -17,7 +17,6 @@ from shardload._base.errors import (
 )
 
 if TYPE_CHECKING:
-    from shardload._api.block_diff import ValueDiff
     from shardload._api.diff import DiffResult, TensorDiff, diff
     from shardload._api.export import ExportResult, export
     from shardload._api.inspect import inspect, plan
@@ -28,12 +27,13 @@ if TYPE_CHECKING:
     from shardload._api.stream import TensorStream, stream
     from shardload._api.verify import verify
     from shardload._base.config import Config
-    from shardload._engine.cache import TensorCache
-    from shardload._engine.report import RankReport, Report
-    from shardload._engine.shard import Shard
+    from shardload._diff.block_diff import ValueDiff
+    from shardload._memory.cache import TensorCache
     from shardload._model.restoration import Restored
     from shardload._planning.plan import Plan
     from shardload._ray.checkpoint import DistributedCheckpoint
+    from shardload._read.report import RankReport, Report
+    from shardload._read.shard import Shard
     from shardload._types.manifest import Manifest, TensorInfo
 
 __all__ = [
@@ -81,15 +81,15 @@ _HOMES = {
     "ExportResult": "_api.export",
     "Manifest": "_types.manifest",
     "Plan": "_planning.plan",
-    "RankReport": "_engine.report",
-    "Report": "_engine.report",
+    "RankReport": "_read.report",
+    "Report": "_read.report",
     "Restored": "_model.restoration",
-    "Shard": "_engine.shard",
-    "TensorCache": "_engine.cache",
+    "Shard": "_read.shard",
+    "TensorCache": "_memory.cache",
     "TensorDiff": "_api.diff",
     "TensorInfo": "_types.manifest",
     "TensorStream": "_api.stream",
-    "ValueDiff": "_api.block_diff",
+    "ValueDiff": "_diff.block_diff",
     "diff": "_api.diff",
     "export": "_api.export",
     "inspect": "_api.inspect",

@@ -12,12 +12,12 @@ from torch.futures import Future
 
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
-from shardload._dcp.catalog import Catalog, read_catalog
-from shardload._dcp.serving import PlanExecutor
 from shardload._distributed.channel import Channel
 from shardload._distributed.group_channel import channel_for
-from shardload._engine.progress import ProgressOption
-from shardload._engine.report import Report
+from shardload._hosts.dcp.catalog import Catalog, read_catalog
+from shardload._hosts.dcp.plan_executor import PlanExecutor
+from shardload._read.progress import ProgressOption
+from shardload._read.report import Report
 from shardload._storage.location import Location
 
 __all__ = ["Reader"]

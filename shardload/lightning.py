@@ -9,9 +9,9 @@ from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
 from shardload._distributed.group_channel import channel_for
-from shardload._engine.checkpoint import run
-from shardload._engine.progress import ProgressOption
-from shardload._engine.report import Report
+from shardload._read.checkpoint import run
+from shardload._read.progress import ProgressOption
+from shardload._read.report import Report
 from shardload._storage.location import Location
 
 __all__ = ["CheckpointIO"]

@@ -11,10 +11,10 @@ import torch
 from shardload._api.load_into import Optimizers, load_into
 from shardload._api.load_shard import load_shard
 from shardload._base.errors import WorldError
-from shardload._engine.shard import Shard
 from shardload._model.changes import Changes
 from shardload._model.restoration import Restored
 from shardload._ray import internals
+from shardload._read.shard import Shard
 from shardload._storage.location import Location
 
 __all__ = ["LoadCallback", "get_shard", "restore"]

@@ -19,14 +19,14 @@ from shardload._base.errors import UnsupportedFormatError
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
 from shardload._distributed.group_channel import channel_for
-from shardload._engine.checkpoint import Checkpoint
-from shardload._engine.options import LoadOptions
-from shardload._engine.progress import ProgressOption
-from shardload._engine.restarts import require_same_listing
-from shardload._model import pretrained_folder
-from shardload._model.conversions import OLDEST_TRANSFORMERS
-from shardload._model.pending import Feed, Pending
+from shardload._hosts.transformers import pretrained_folder
+from shardload._hosts.transformers.pending import Feed, PendingTensor
+from shardload._model.hugging_face.conversions import OLDEST_TRANSFORMERS
 from shardload._planning.selection import Selected
+from shardload._read.checkpoint import Checkpoint
+from shardload._read.options import LoadOptions
+from shardload._read.progress import ProgressOption
+from shardload._read.restarts import require_same_listing
 from shardload._storage.location import Location
 
 hosts.require("transformers", OLDEST_TRANSFORMERS, extra="transformers")
@@ -202,7 +202,7 @@ def _arriving(channel: Channel, asked: LoadOptions) -> Iterator[dict[str, Any]]:
         names = sorted(infos) if manifest.format.startswith("safetensors") else list(infos)
         feed = Feed(manifest.uri, tensors)
         try:
-            yield {name: Pending(feed, infos[name]) for name in names}
+            yield {name: PendingTensor(feed, infos[name]) for name in names}
             feed.finish()
         finally:
             feed.stop()

@@ -18,8 +18,8 @@ from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import listed
-from shardload._engine.report import Report
 from shardload._formats.listing import in_natural_order
+from shardload._read.report import Report
 from shardload._storage.location import Location
 from shardload._storage.source import Source
 

@@ -19,7 +19,7 @@ def test_links(page):
 
 
 def test_each_failure_names_a_test_that_exists():
-    sources = "".join(path.read_text() for path in ROOT.glob("[ti]*/test_*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("[ti]*/**/test_*.py"))
     table = (ROOT / "docs/failures.md").read_text().partition("## Errors")[0]
     rows = [line for line in table.splitlines() if re.match(r"\| (?!Failure|---)", line)]
     assert len(rows) > 20

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from shardload._api import bare_values, block_diff, pairing
-from shardload._api.block_diff import Part, Side, ValueDiff
-from shardload._api.extras import extras_of, paired
-from shardload._api.options import StorageOptions, Uri
+from shardload._api.options import StorageOptions, Uri, options_for_values
 from shardload._base.config import Config
+from shardload._diff import block_diff, pairing
+from shardload._diff.block_diff import Part, Side, ValueDiff
+from shardload._diff.extras import extras_of, paired
 from shardload._distributed.channel import Channel
-from shardload._engine.checkpoint import Checkpoint, run
 from shardload._planning.selection import Globs, Selection, can_cast
+from shardload._read import bare_values
+from shardload._read.checkpoint import Checkpoint, run
 from shardload._types.manifest import TensorInfo
 
 
@@ -102,8 +103,7 @@ def diff(
     """
     selection = Selection.of(include, exclude, strip_prefix, add_prefix, None)
     first, second = (
-        bare_values.options_for(uri, storage_options=storage_options, config=config)
-        for uri in (a, b)
+        options_for_values(uri, storage_options=storage_options, config=config) for uri in (a, b)
     )
 
     def compare(left: Checkpoint) -> tuple[DiffResult, list[str | None]]:
@@ -120,8 +120,8 @@ def diff(
 def _compare(left: Side, right: Side, selection: Selection) -> DiffResult:
     extras = [extras_of(side.manifest) for side in (left, right)]
     ours, theirs = pairing.choose(
-        pairing.Saved(left.manifest.uri, left.manifest.tensors, extras[0]),
-        pairing.Saved(right.manifest.uri, right.manifest.tensors, extras[1]),
+        pairing.SavedNames(left.manifest.uri, left.manifest.tensors, extras[0]),
+        pairing.SavedNames(right.manifest.uri, right.manifest.tensors, extras[1]),
         selection,
     )
     in_a, in_b = _tensors(left, ours), _tensors(right, theirs)

@@ -8,23 +8,25 @@ from typing import Any
 
 import torch
 
-from shardload._api import bare_values, casting, model_files
-from shardload._api.extras import attributes_of
-from shardload._api.options import StorageOptions, Uri
+from shardload._api.options import StorageOptions, Uri, options_for_values
 from shardload._api.stream import TensorStream
 from shardload._base.config import Config
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import listed, parse_size
+from shardload._diff.extras import attributes_of
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
-from shardload._engine.checkpoint import Checkpoint
-from shardload._engine.restarts import require_same_listing
-from shardload._formats import hf_shards, listing
-from shardload._formats.folder import INDEX
-from shardload._formats.hf_shards import Slot
+from shardload._export import casting, model_files
+from shardload._formats import listing
+from shardload._formats.discovery.folder import INDEX
+from shardload._formats.hugging_face import hf_shards
+from shardload._formats.hugging_face.hf_shards import ShardEntry
 from shardload._planning.batches import batches_of
 from shardload._planning.quantization import may_be_codes
 from shardload._planning.selection import Globs, Selected
+from shardload._read import bare_values
+from shardload._read.checkpoint import Checkpoint
+from shardload._read.restarts import require_same_listing
 from shardload._storage.destination import Destination
 from shardload._storage.location import Location
 from shardload._types.manifest import TensorInfo
@@ -109,17 +111,15 @@ def export(
         raise ValueError(f"dtype must be one of {casting.DTYPES}, not {dtype!r}")
     most_bytes = parse_size(str(max_shard_size))
     filters = {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
-    options = bare_values.options_for(
-        source, storage_options=storage_options, config=config, **filters
-    )
+    options = options_for_values(source, storage_options=storage_options, config=config, **filters)
     destination = Destination(Location.of(folder, storage_options))
     present = destination.names()
     _require_no_checkpoint(destination, present)
-    plans: list[_Plan] = []
+    plans: list[_ShardPlan] = []
 
     def arrange(checkpoint: Checkpoint) -> Selected:  # a stream asks again if it has to start again
         if not plans:
-            plans.append(_Plan(checkpoint, dtype, most_bytes))
+            plans.append(_ShardPlan(checkpoint, dtype, most_bytes))
         return plans[0].in_order(checkpoint.selected)
 
     try:
@@ -161,7 +161,7 @@ def export(
     )
 
 
-class _Plan:
+class _ShardPlan:
     """What goes in which shard, and in which dtype."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None, most_bytes: int) -> None:
@@ -177,7 +177,9 @@ class _Plan:
         plain = replace(selected, tensors=tensors)
         batches = batches_of(plain, checkpoint.options.config.stream_bytes, in_order=True).shares
         arriving = (info for batch in batches for info in batch.tensors)
-        slots = (Slot(info.name, self.casts.dtypes[info.name], info.shape) for info in arriving)
+        slots = (
+            ShardEntry(info.name, self.casts.dtypes[info.name], info.shape) for info in arriving
+        )
         self.shards = hf_shards.shards_of(slots, most_bytes)
 
     def in_order(self, selected: Selected) -> Selected:
@@ -205,7 +207,7 @@ def _plain_tensors(selected: Selected) -> dict[str, TensorInfo]:
             refused[name] = info.kind
             continue
         tensors[name] = bare_values.bare(name, dense)
-        slot = Slot(name, tensors[name].node.dtype, dense.shape)
+        slot = ShardEntry(name, tensors[name].node.dtype, dense.shape)
         if not hf_shards.can_hold(slot):
             refused[name] = str(bare_values.dtype_name(dense.dtype))
         elif not hf_shards.can_name(slot):
@@ -247,7 +249,10 @@ def _names_in(extra: Any, prefix: str = "", depth: int = 2) -> Iterator[str]:
 
 
 def _shard_bytes(
-    slots: list[Slot], casts: casting.Casts, stream: TensorStream, waiting: dict[str, torch.Tensor]
+    slots: list[ShardEntry],
+    casts: casting.Casts,
+    stream: TensorStream,
+    waiting: dict[str, torch.Tensor],
 ) -> Iterator[Any]:
     yield hf_shards.header(slots)
     for slot in slots:

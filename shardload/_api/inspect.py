@@ -13,10 +13,10 @@ from shardload._api.options import (
 from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
 from shardload._distributed.channel import Channel
-from shardload._engine.checkpoint import Checkpoint, run
 from shardload._planning.plan import Plan, make_plan
 from shardload._planning.selection import Globs, Selection, select
 from shardload._planning.splits import Split, check_split
+from shardload._read.checkpoint import Checkpoint, run
 from shardload._types.manifest import Manifest
 
 

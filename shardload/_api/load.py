@@ -10,14 +10,14 @@ from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, loa
 from shardload._base.config import Config
 from shardload._distributed import devices
 from shardload._distributed.channel import Channel
-from shardload._engine.cache import TensorCache
-from shardload._engine.checkpoint import Checkpoint, run
-from shardload._engine.head_start import HeadStartSource
-from shardload._engine.memory import tensor_over
-from shardload._engine.progress import ProgressOption
-from shardload._engine.report import Report
+from shardload._memory.allocator import tensor_over
+from shardload._memory.cache import TensorCache
 from shardload._model import text_keys
 from shardload._planning.selection import Globs
+from shardload._read.checkpoint import Checkpoint, run
+from shardload._read.head_start import HeadStartSource
+from shardload._read.progress import ProgressOption
+from shardload._read.report import Report
 from shardload._rebuild.builder import Builder
 
 

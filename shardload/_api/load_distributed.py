@@ -16,13 +16,13 @@ from shardload._api.options import (
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
-from shardload._engine.cache import TensorCache
-from shardload._engine.checkpoint import Checkpoint, run
-from shardload._engine.head_start import HeadStartSource
-from shardload._engine.progress import ProgressOption
+from shardload._memory.cache import TensorCache
 from shardload._planning.selection import Globs
 from shardload._planning.splits import Split, check_split, share_of
 from shardload._ray.checkpoint import DistributedCheckpoint
+from shardload._read.checkpoint import Checkpoint, run
+from shardload._read.head_start import HeadStartSource
+from shardload._read.progress import ProgressOption
 
 
 def load_distributed(

@@ -10,13 +10,13 @@ from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, loa
 from shardload._base.config import Config
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
-from shardload._engine.cache import TensorCache
-from shardload._engine.checkpoint import run
-from shardload._engine.progress import ProgressOption
+from shardload._memory.cache import TensorCache
 from shardload._model.changes import Changes
 from shardload._model.layout import accelerator_of
-from shardload._model.restoration import Goal, Restored, restore
+from shardload._model.restoration import Restored, RestoreRequest, restore
 from shardload._planning.selection import Globs
+from shardload._read.checkpoint import run
+from shardload._read.progress import ProgressOption
 from shardload._storage.location import Location
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
@@ -114,7 +114,7 @@ def load_into(
             None if optimizer_uri is None else _beside(folder, optimizer_uri, storage_options)
         )
         optimizers = _with_keys(optimizer, optimizer_key)
-        goal = Goal(model, key, strict, device, optimizers, elsewhere, folder, changes)
+        goal = RestoreRequest(model, key, strict, device, optimizers, elsewhere, folder, changes)
         # Starting again is safe: no code of the model's runs until every read has passed.
         return run(options, channel, lambda checkpoint: restore(checkpoint, goal))
 

@@ -9,12 +9,12 @@ from shardload._base.config import Config
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
-from shardload._engine.cache import TensorCache
-from shardload._engine.checkpoint import Checkpoint, run
-from shardload._engine.progress import ProgressOption
-from shardload._engine.shard import Shard
+from shardload._memory.cache import TensorCache
 from shardload._planning.selection import Globs
 from shardload._planning.splits import Split, check_split
+from shardload._read.checkpoint import Checkpoint, run
+from shardload._read.progress import ProgressOption
+from shardload._read.shard import Shard
 from shardload._rebuild.builder import Builder
 
 

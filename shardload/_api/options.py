@@ -8,11 +8,11 @@ from typing import IO, Any, Literal
 import torch
 
 from shardload._base.config import Config
-from shardload._engine.cache import TensorCache
-from shardload._engine.options import LoadOptions
-from shardload._engine.progress import ProgressOption
 from shardload._formats.manifest_builder import ParseOptions
+from shardload._memory.cache import TensorCache
 from shardload._planning.selection import Globs, Selection
+from shardload._read.options import LoadOptions
+from shardload._read.progress import ProgressOption
 from shardload._storage.location import Location
 
 Uri = str | os.PathLike[str] | IO[bytes]
@@ -66,6 +66,11 @@ def load_options(
         cache,
         progress,
     )
+
+
+def options_for_values(uri: Any, **keywords: Any) -> LoadOptions:
+    # Only bare values are built, so no code runs, whatever classes the checkpoint names.
+    return load_options(uri, byteorder=None, weights_only=False, progress=None, **keywords)
 
 
 def checked_world(world: Any) -> int | list[Any]:

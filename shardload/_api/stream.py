@@ -10,17 +10,16 @@ import torch
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._base.errors import WorldError
-from shardload._base.threads import close_dropped
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
-from shardload._engine.checkpoint import Checkpoint
-from shardload._engine.options import LoadOptions
-from shardload._engine.progress import ProgressOption
-from shardload._engine.report import Report
-from shardload._engine.streaming import Batches
 from shardload._planning.selection import Globs, Selected
+from shardload._read.checkpoint import Checkpoint
+from shardload._read.options import LoadOptions
+from shardload._read.progress import ProgressOption
+from shardload._read.report import Report
+from shardload._read.streaming import BatchStream, close_dropped
 
 
 class TensorStream:
@@ -34,7 +33,7 @@ class TensorStream:
         arrange: Callable[[Checkpoint], Selected] | None = None,
     ) -> None:
         self._name, self._pid = options.location.name, os.getpid()
-        self._batches = Batches(device, arrange)
+        self._batches = BatchStream(device, arrange)
         self._tensors = self._batches.run(options, channel, vars(options.selection))
         weakref.finalize(self, close_dropped, self._tensors, self._pid)
         next(self._tensors)

@@ -14,11 +14,11 @@ from shardload._api.options import (
 )
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
-from shardload._engine.checkpoint import Checkpoint, run
-from shardload._engine.progress import ProgressOption
-from shardload._engine.report import Report
 from shardload._planning.checking import share_to_verify
 from shardload._planning.selection import Globs, records_under
+from shardload._read.checkpoint import Checkpoint, run
+from shardload._read.progress import ProgressOption
+from shardload._read.report import Report
 
 
 def verify(

@@ -1,19 +1,14 @@
 """A pool of threads that starts and ends quickly beside a thread that hogs the interpreter."""
 
-import ctypes
-import inspect
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Task = tuple[Future[Any], Callable[[], Any]]
-
-_LONGEST_CLOSE_S = 5.0
 
 
 class ThreadPool:
@@ -137,24 +132,3 @@ def in_thread(action: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name="shardload-task", daemon=True).start()
     return future
-
-
-def close_dropped(generator: Generator[Any, None, None], pid: int) -> None:
-    """For a finalizer of a generator that owns threads, and was started in process `pid`.
-
-    The collector may call this in one of those threads, or under a lock that they need.
-    """
-    if inspect.getgeneratorstate(generator) == inspect.GEN_CLOSED:
-        return
-    if os.getpid() != pid:  # closing it, even at exit, would shut down the parent's connections
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(generator))
-        return
-    closer = threading.Thread(target=generator.close, name="shardload-close", daemon=True)
-    try:
-        closer.start()
-    except RuntimeError:  # the interpreter is ending
-        generator.close()
-    else:
-        closer.join(
-            0 if threading.current_thread().name.startswith("shardload") else _LONGEST_CLOSE_S
-        )

@@ -1,4 +1,4 @@
-"""Every private torch name that shardload uses. tests/test_torch_internals.py guards them."""
+"""Every private torch name that shardload uses. tests/base/test_torch_internals.py guards them."""
 
 import copy
 from collections.abc import Iterator

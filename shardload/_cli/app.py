@@ -15,7 +15,7 @@ from shardload._base.text import printable
 from shardload._cli import arguments as arg
 
 if TYPE_CHECKING:
-    from shardload._engine.report import Report
+    from shardload._read.report import Report
 
 app = typer.Typer(
     help="Load one PyTorch checkpoint onto many workers, fast and verified.",

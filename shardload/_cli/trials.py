@@ -9,7 +9,7 @@ from shardload._base.config import MIB, Config
 from shardload._base.errors import MismatchError
 from shardload._base.text import format_size
 from shardload._distributed.channel import Channel
-from shardload._engine import checkpoint
+from shardload._read import checkpoint
 
 _SIZES = (4 * MIB, 16 * MIB, 64 * MIB)
 _DISK_THREADS, _CONNECTIONS = (2, 4, 8, 16), (8, 16, 32, 64, 128)

@@ -13,8 +13,8 @@ from shardload._base.config import MIB, Config
 from shardload._base.errors import ShardloadError
 from shardload._base.text import format_size
 from shardload._demo.store import BYTES_PER_S, LATENCY_S, BucketStore
-from shardload._engine.report import Report
 from shardload._ray.start import start_local_ray
+from shardload._read.report import Report
 
 _WIDTH = 1024
 

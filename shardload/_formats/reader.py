@@ -6,15 +6,9 @@ from dataclasses import replace
 
 from shardload._base.config import Config
 from shardload._base.text import printable
-from shardload._formats import (
-    contents,
-    listing,
-    object_checks,
-    small_files,
-    unused_records,
-    whole_folder,
-)
-from shardload._formats.contents import Contents
+from shardload._formats import listing, object_checks, small_files
+from shardload._formats.discovery import contents, whole_folder
+from shardload._formats.discovery.contents import Contents
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
 from shardload._storage.source import Source
@@ -31,7 +25,7 @@ def read_manifest(source: Source, reading: ParseOptions) -> Manifest:
         if builder.reading.folder == "all":
             tensors |= _tensors_set_aside(builder, _records_of(tensors.values()))
         elif builder.aside:
-            unused_records.drop(builder, tensors.values())
+            _drop_unused_records(builder, tensors.values())
         checks = object_checks.find(builder)
     except Exception:
         _confirm(builder)  # its errors also explain bytes that make no sense
@@ -110,3 +104,13 @@ def _tensors_set_aside(
         for name, info in name_tensors(printable(label), root, builder.config).items():
             if not _records_of([info]) <= used:
                 yield f"{prefix}:{name}", replace(info, name=f"{prefix}:{name}")
+
+
+def _drop_unused_records(builder: ManifestBuilder, tensors: Iterable[TensorInfo]) -> None:
+    """Renumbers the tensors' views in place. The trees that were set aside are then useless."""
+    views = {piece.view for info in tensors for part in info.parts for piece in pieces_of(part)}
+    numbers = {old: new for new, old in enumerate(sorted({view.record for view in views}))}
+    for view in views:
+        view.record = numbers[view.record]
+    builder.records = [builder.records[old] for old in numbers]
+    builder.aside.clear()

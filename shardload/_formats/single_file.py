@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from shardload._formats import diagnose, paddle, safetensors, torch_legacy, torch_zip
+from shardload._formats import diagnose
 from shardload._formats.cached_file import CachedFile, in_parallel
+from shardload._formats.hugging_face import safetensors
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.paddle import lod_tensors
+from shardload._formats.torch import torch_legacy, torch_zip
 
 
 class _Format(NamedTuple):
@@ -19,7 +22,7 @@ _FORMATS = (
     _Format("torch", torch_zip.matches, torch_zip.read, torch_zip.prefetch),
     _Format("torch-legacy", torch_legacy.matches, torch_legacy.read),
     _Format("safetensors", safetensors.matches, safetensors.read, safetensors.header_of),
-    _Format("paddle", paddle.matches, paddle.read),
+    _Format("paddle", lod_tensors.matches, lod_tensors.read),
 )
 
 

@@ -7,9 +7,9 @@ import contextlib
 
 from shardload._base.checksums import digest
 from shardload._base.errors import damaged
-from shardload._formats import torch_zip
 from shardload._formats.cached_file import CachedFile, in_parallel
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.torch import torch_zip
 from shardload._storage.source import Source
 from shardload._storage.store import NoChecksum
 from shardload._types.manifest import File

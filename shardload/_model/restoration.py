@@ -10,20 +10,22 @@ from shardload._base import torch_internals
 from shardload._base.errors import IncompleteLoadError, MismatchError
 from shardload._base.text import listed, quoted
 from shardload._distributed.devices import Device
-from shardload._engine.checkpoint import Checkpoint
-from shardload._engine.report import Report, joined
-from shardload._model import conversions, locating, optimizer_state, text_keys, writable
+from shardload._model import locating, text_keys, writable
 from shardload._model.changes import Changes
 from shardload._model.custom_code import custom_code, overrides_load_state_dict
-from shardload._model.filling import Filling, any_rank
+from shardload._model.demand_builder import DemandBuilder, any_rank
+from shardload._model.hugging_face import conversions
 from shardload._model.layout import Layouts
 from shardload._model.names import ModelNames, canonical
-from shardload._model.optimizer_matching import Matcher
-from shardload._model.optimizer_state import OptimizerState
-from shardload._model.saved_optimizers import SavedOptimizer, optimizers_in
+from shardload._model.optimizer import optimizer_state
+from shardload._model.optimizer.optimizer_matching import Matcher
+from shardload._model.optimizer.optimizer_state import OptimizerState
+from shardload._model.optimizer.saved_optimizers import SavedOptimizer, optimizers_in
 from shardload._model.weights import Model, Weights
 from shardload._planning import pruning, renaming
 from shardload._planning.selection import Selection
+from shardload._read.checkpoint import Checkpoint
+from shardload._read.report import Report, joined
 from shardload._storage.location import Location
 from shardload._types.restart import Restart
 from shardload._types.tree import dense_in
@@ -50,7 +52,7 @@ class Restored:
 
 
 @dataclass(frozen=True)
-class Goal:
+class RestoreRequest:
     model: Model
     key: str | None
     strict: bool
@@ -61,7 +63,7 @@ class Goal:
     changes: Changes
 
 
-def restore(checkpoint: Checkpoint, goal: Goal) -> Restored:
+def restore(checkpoint: Checkpoint, goal: RestoreRequest) -> Restored:
     channel, main = checkpoint.channel, _demand_on(checkpoint)
     work = channel.together(lambda: _Restoration(main, goal))
     is_elsewhere = goal.optimizer_location is not None or not work.saved_optimizers
@@ -86,11 +88,11 @@ def restore(checkpoint: Checkpoint, goal: Goal) -> Restored:
     return channel.together(lambda: work.finish(joined(*reports) if other else reports[0]))
 
 
-def _demand_on(checkpoint: Checkpoint) -> Filling:
-    return Filling(checkpoint, checkpoint.selected, checkpoint.selected.root)
+def _demand_on(checkpoint: Checkpoint) -> DemandBuilder:
+    return DemandBuilder(checkpoint, checkpoint.selected, checkpoint.selected.root)
 
 
-def _open_optimizer_file(main: Checkpoint, goal: Goal) -> Checkpoint:
+def _open_optimizer_file(main: Checkpoint, goal: RestoreRequest) -> Checkpoint:
     def opened(location: Location) -> Checkpoint:
         return main.open_another(replace(main.options, location=location, selection=Selection()))
 
@@ -110,34 +112,34 @@ def _open_optimizer_file(main: Checkpoint, goal: Goal) -> Checkpoint:
 
 
 class _Restoration:
-    def __init__(self, filling: Filling, goal: Goal) -> None:
-        self._filling, self._goal = filling, goal
-        self._names = ModelNames(filling.uri, goal.model)
-        writable.require_unmanaged(filling.uri, goal.model, self._names.tensors)
-        self.saved_optimizers = optimizers_in(filling.selected.root)
+    def __init__(self, demands: DemandBuilder, goal: RestoreRequest) -> None:
+        self._demands, self._goal = demands, goal
+        self._names = ModelNames(demands.uri, goal.model)
+        writable.require_unmanaged(demands.uri, goal.model, self._names.tensors)
+        self.saved_optimizers = optimizers_in(demands.selected.root)
         model = goal.model
         self._saved = self._locate(model)
         # A file without a wrapper's prefix is for the `load_state_dict` of what it wraps.
         while inner := _wrapped_in(model, self._saved):
             model = inner[0]
-            self._names = ModelNames(filling.uri, model)
+            self._names = ModelNames(demands.uri, model)
             self._saved = self._locate(model)
         # Only torch.save keeps the order of a state dict.
-        self._is_ordered = filling.manifest.format in ("torch", "torch-legacy")
+        self._is_ordered = demands.manifest.format in ("torch", "torch-legacy")
         if (pretrained := conversions.pretrained_in(model)) is not None:
             self._convert(pretrained)
         self.has_custom_code = self._names.has_custom_code
-        self._layouts = Layouts(filling.uri, goal.model, goal.device)
-        self.weights = Weights(filling, model, self._names, self._layouts, self._saved, goal.strict)
-        filling.add_whole(self._saved.rest)
+        self._layouts = Layouts(demands.uri, goal.model, goal.device)
+        self.weights = Weights(demands, model, self._names, self._layouts, self._saved, goal.strict)
+        demands.add_whole(self._saved.rest)
         self._optimizers: list[OptimizerState] = []
 
     def _locate(self, model: Model) -> locating.SavedModel:
-        filling, names, whole = self._filling, self._names, self._filling.selected.root
+        demands, names, whole = self._demands, self._names, self._demands.selected.root
         root = pruning.without(whole, (saved.path for saved in self.saved_optimizers))
         nested = not overrides_load_state_dict(model)
         saved = locating.model_in(
-            filling.uri, root, filling.tensors_in(root), names, self._goal.key, nested=nested
+            demands.uri, root, demands.tensors_in(root), names, self._goal.key, nested=nested
         )
         if names.has_custom_code:  # its own state dict may hold an optimizer
             members, _ = renaming.split_off(whole, saved.prefix)
@@ -145,49 +147,49 @@ class _Restoration:
         return saved
 
     def _convert(self, pretrained: Any) -> None:
-        filling, entries = self._filling, self._saved.entries
-        infos = {info.path[0]: info for info in filling.tensors_in(entries) if len(info.path) == 1}
-        if found := conversions.converted(filling.uri, pretrained, self._names, entries, infos):
+        demands, entries = self._demands, self._saved.entries
+        infos = {info.path[0]: info for info in demands.tensors_in(entries) if len(info.path) == 1}
+        if found := conversions.converted(demands.uri, pretrained, self._names, entries, infos):
             self._saved, self._is_ordered = self._saved._replace(entries=found), False
 
-    def request_optimizers(self, filling: Filling) -> None:
+    def request_optimizers(self, demands: DemandBuilder) -> None:
         if not self._goal.optimizers:
             return
-        is_main = filling is self._filling
-        found = self.saved_optimizers if is_main else optimizers_in(filling.selected.root)
+        is_main = demands is self._demands
+        found = self.saved_optimizers if is_main else optimizers_in(demands.selected.root)
         if not found:
             raise MismatchError(
-                f"{filling.uri} holds no optimizer state dict. Pass the file that has it as "
+                f"{demands.uri} holds no optimizer state dict. Pass the file that has it as "
                 "optimizer_uri=; to start the optimizer afresh, leave optimizer= out."
             )
         order = list(map(self._names.find, self._saved.entries)) if self._is_ordered else []
-        infos = {id(info.node): info for info in reversed(list(filling.selected.tensors.values()))}
+        infos = {id(info.node): info for info in reversed(list(demands.selected.tensors.values()))}
         matcher = Matcher(self._names, self._saved.prefix, order, infos, self.weights.saved_shape)
         taken: set[str] = set()
         for optimizer, key in self._goal.optimizers:
-            pairing = optimizer_state.choose(filling.uri, optimizer, found, key, matcher)
-            _require_unfiltered(filling, pairing.saved)
+            pairing = optimizer_state.choose(demands.uri, optimizer, found, key, matcher)
+            _require_unfiltered(demands, pairing.saved)
             if pairing.saved.key in taken and not pairing.is_by_name:
                 raise MismatchError(
-                    f"{filling.uri}: two optimizers would get the state under "
+                    f"{demands.uri}: two optimizers would get the state under "
                     f"{quoted(pairing.saved.key)}. Pass optimizer_key= with a key for each."
                 )
             taken.add(pairing.saved.key)
             keeps = self.has_custom_code
             self._optimizers.append(
                 OptimizerState(
-                    filling, optimizer, pairing, matcher, self._layouts, keeps_dtypes=keeps
+                    demands, optimizer, pairing, matcher, self._layouts, keeps_dtypes=keeps
                 )
             )
 
     def finish(self, report: Report) -> Restored:
-        filling, changes = self._filling, self._goal.changes
+        demands, changes = self._demands, self._goal.changes
         missing, unexpected = self.weights.apply(changes)
         for optimizer in self._optimizers:
             changes.optimizer = True
             optimizer.apply()
-        extra = filling.builder().build({**self._saved.rest, **self.weights.extra})
-        text_keys.restore_or_warn(filling.manifest, extra)
+        extra = demands.builder().build({**self._saved.rest, **self.weights.extra})
+        text_keys.restore_or_warn(demands.manifest, extra)
         return Restored(extra, missing, unexpected, report)
 
 
@@ -204,14 +206,14 @@ def _wrapped_in(model: Model, saved: locating.SavedModel) -> list[torch.nn.Modul
     return [inner] if overrides_load_state_dict(inner) or _wrapped_in(inner, saved) else []
 
 
-def _require_unfiltered(filling: Filling, saved: SavedOptimizer) -> None:
+def _require_unfiltered(demands: DemandBuilder, saved: SavedOptimizer) -> None:
     """Filters drop only tensors, so what they leave looks like an optimizer that never stepped."""
-    if not filling.options.selection.is_filtered or dense_in(saved.states):
+    if not demands.options.selection.is_filtered or dense_in(saved.states):
         return
-    before = optimizers_in(filling.manifest.root)
+    before = optimizers_in(demands.manifest.root)
     same = [other for other in before if other.key == saved.key] or before
     if any(dense_in(other.states) for other in same):
         raise MismatchError(
-            f"{filling.uri}: include= or exclude= leaves out the state of the optimizer under "
+            f"{demands.uri}: include= or exclude= leaves out the state of the optimizer under "
             f"{quoted(saved.key)}. Let it through, or leave optimizer= out to start it afresh."
         )

@@ -21,13 +21,13 @@ from shardload._model import (
     writable,
 )
 from shardload._model.changes import Changes
-from shardload._model.filling import Filling
+from shardload._model.demand_builder import DemandBuilder
 from shardload._model.layout import Layout, Layouts, is_dtensor, is_plain, is_strided, local_of
 from shardload._model.locating import SavedModel
+from shardload._model.match_validator import MatchValidator
 from shardload._model.matching import Assignment
 from shardload._model.names import ModelNames, canonical
 from shardload._model.scales import Scales
-from shardload._model.verdict import MatchValidator
 from shardload._types.manifest import TensorInfo
 
 Model = torch.nn.Module | Mapping[str, Any]
@@ -40,26 +40,26 @@ class Weights:
 
     def __init__(
         self,
-        filling: Filling,
+        demands: DemandBuilder,
         model: Model,
         names: ModelNames,
         layouts: Layouts,
         saved: SavedModel,
         strict: bool,
     ) -> None:
-        self._filling, self._model, self._names, self._layouts = filling, model, names, layouts
+        self._demands, self._model, self._names, self._layouts = demands, model, names, layouts
         self._strict, self._is_bare = strict, not saved.prefix
-        self._saved_names = _names_by_key(filling.uri, saved.entries, names)
+        self._saved_names = _names_by_key(demands.uri, saved.entries, names)
         self._nodes = {key: saved.entries[name] for key, name in self._saved_names.items()}
         self._infos: dict[str, TensorInfo | None] = dict.fromkeys(self._nodes)
-        for info in filling.tensors_in(self._nodes):
+        for info in demands.tensors_in(self._nodes):
             if len(info.path) == 1:
                 [key] = info.path
                 live = names.tensors.get(key)
-                self._infos[key] = saved_dtensors.usable(filling.uri, info, live, layouts)
+                self._infos[key] = saved_dtensors.usable(demands.uri, info, live, layouts)
         self._nodes.update((key, info.node) for key, info in self._infos.items() if info)
-        self._validator = MatchValidator(filling.uri, names, list(saved.entries), filling.selected)
-        self._scales = Scales(filling.manifest, names.tensors)
+        self._validator = MatchValidator(demands.uri, names, list(saved.entries), demands.selected)
+        self._scales = Scales(demands.manifest, names.tensors)
         # Entries beside a bare state dict that the model has no use for, such as "step".
         self.extra: dict[str, Any] = {}
         if isinstance(model, torch.nn.Module):
@@ -82,7 +82,7 @@ class Weights:
         return info.shape if info else None
 
     def _validate(self) -> None:
-        match, validator, uri = self._match, self._validator, self._filling.uri
+        match, validator, uri = self._match, self._validator, self._demands.uri
         copies = [*match.early, *match.late]
         loaded = [*(copy.key for copy in copies), *match.for_custom_code]
         if match.errors:
@@ -112,7 +112,7 @@ class Weights:
 
     def _require_scales(self, loaded: Iterable[str], missing: Collection[str]) -> None:
         if cause := self._separation(loaded, missing):
-            raise MismatchError(f"{self._filling.uri} {cause}")
+            raise MismatchError(f"{self._demands.uri} {cause}")
 
     def _tied_keys(self) -> set[str]:
         keys = defaultdict(list)
@@ -149,7 +149,7 @@ class Weights:
         return list(map(canonical, missing)), [saved.get(k) or canonical(k) for k in unexpected]
 
     def _request(self) -> None:
-        filling, match = self._filling, self._match
+        demands, match = self._demands, self._match
         # A tied tensor is read under the last of its names.
         last = {placing.identity(copy.destination): copy.key for copy in match.early}
         early = [c for c in match.early if last[placing.identity(c.destination)] == c.key]
@@ -162,9 +162,9 @@ class Weights:
                 is_plain(destination) and not destination.is_meta
             )
             if takes_bytes and _is_dense(source, layout) and id(destination) not in overlapping:
-                in_place = not destination.is_meta and filling.options.cache is None
+                in_place = not destination.is_meta and demands.options.cache is None
                 local = local_of(destination) if in_place else None
-                target = filling.add(source, layout, destination.dtype, local)
+                target = demands.add(source, layout, destination.dtype, local)
                 self._in_place.append((copy, target, layout))
             else:
                 self._stage(copy, layout)
@@ -172,7 +172,7 @@ class Weights:
             self._stage(copy, self._layouts.of(canonical(copy.key), copy.destination))
         whole = [self._nodes[key] for key in match.for_custom_code]
         whole += (copy.source.node for copy, target, _ in self._staged if target is None)
-        filling.add_whole([whole, self.extra])
+        demands.add_whole([whole, self.extra])
 
     def _stage(self, copy: Assignment, layout: Layout) -> None:
         """Read it beside the model. It keeps its dtype, as custom code may change the model's."""
@@ -180,19 +180,19 @@ class Weights:
         target = None
         if _is_dense(source, layout) and (is_dtensor(destination) or destination.is_meta):
             place = layout if placing.can_adopt(destination) else replace(layout, device=CPU)
-            target = self._filling.add(source, place, source.parts[0].dtype)
+            target = self._demands.add(source, place, source.parts[0].dtype)
         self._staged.append((copy, target, layout))
 
     def _request_ties(self) -> list[tuple[Assignment, int, Assignment, int]]:
         """Refuses a tie whose checksums differ. Returns those to compare once read, by target."""
-        filling, copies = self._filling, [*self._match.early, *self._match.late]
+        demands, copies = self._demands, [*self._match.early, *self._match.late]
         last = {placing.identity(copy.destination): copy for copy in copies}
         targets = {copy.key: target for copy, target, _ in self._in_place}
 
         def target_of(copy: Assignment, layout: Layout) -> int:
             if copy.key not in targets:
                 on_cpu = replace(layout, device=CPU)
-                targets[copy.key] = filling.add(copy.source, on_cpu, copy.destination.dtype)
+                targets[copy.key] = demands.add(copy.source, on_cpu, copy.destination.dtype)
             return targets[copy.key]
 
         unread = []
@@ -202,7 +202,7 @@ class Weights:
             layout = self._layouts.of(canonical(copy.key), copy.destination)
             if not (_is_dense(copy.source, layout) and _is_dense(other.source, layout)):
                 continue
-            is_equal = ties.saved_equal(copy.source, other.source, filling.manifest.records)
+            is_equal = ties.saved_equal(copy.source, other.source, demands.manifest.records)
             if is_equal is None:
                 unread.append((copy, target_of(copy, layout), other, target_of(other, layout)))
             elif not is_equal:
@@ -211,10 +211,10 @@ class Weights:
 
     def _contradiction(self, copy: Assignment, other: Assignment | None) -> MismatchError:
         partner = canonical(other.key) if other else None
-        return ties.contradiction(self._filling.uri, canonical(copy.key), partner, _EXCLUDE)
+        return ties.contradiction(self._demands.uri, canonical(copy.key), partner, _EXCLUDE)
 
     def before_read(self, changes: Changes) -> None:
-        if self._filling.options.cache is None and any(
+        if self._demands.options.cache is None and any(
             not copy.destination.is_meta for copy, _, _ in self._in_place
         ):
             self._before_write(changes)
@@ -227,7 +227,7 @@ class Weights:
 
     def compare_ties(self) -> None:
         """Call once the tensors are read."""
-        targets = self._filling.targets
+        targets = self._demands.targets
         for copy, at, other, other_at in self._unread_ties:
             if ties.crc_of(targets[at]) != ties.crc_of(targets[other_at]):
                 raise self._contradiction(copy, other)
@@ -235,8 +235,8 @@ class Weights:
     def apply(self, changes: Changes) -> tuple[list[str], list[str]]:
         """Call once the ties are compared. Returns the missing and the unexpected names."""
         self._before_write(changes)
-        model, match, targets = self._model, self._match, self._filling.targets
-        is_cached = self._filling.options.cache is not None
+        model, match, targets = self._model, self._match, self._demands.targets
+        is_cached = self._demands.options.cache is not None
         if is_cached and match.has_custom_code:  # it may write to what it is given
             targets[:] = [target.clone() for target in targets]
         for (_, destination, _), target, layout in self._in_place:
@@ -245,7 +245,7 @@ class Weights:
             elif is_cached:
                 with placing.writing_to(destination):
                     local_of(destination).copy_(targets[target])
-        builder = self._filling.builder()
+        builder = self._demands.builder()
         staged = {
             copy.key: builder.build(copy.source.node) if at is None else layout.wrap(targets[at])
             for copy, at, layout in self._staged
@@ -256,7 +256,7 @@ class Weights:
                 placing.copy_into(destination, staged[key], layout)
         elif match.has_custom_code or staged or match.defaulted:
             custom = builder.build({key: self._nodes[key] for key in match.for_custom_code})
-            text_keys.restore_or_warn(self._filling.manifest, custom)
+            text_keys.restore_or_warn(self._demands.manifest, custom)
             names = self._let_torch_load(model, staged | custom, builder.build(self._versions))
         else:
             for module in model.modules():

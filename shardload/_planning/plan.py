@@ -10,13 +10,12 @@ from shardload._base.config import Config
 from shardload._base.pausing import gc_paused
 from shardload._base.text import format_size
 from shardload._planning import tuning
-from shardload._planning.census import Census, RecordTable
-from shardload._planning.division import Division
 from shardload._planning.footprints import Footprints
 from shardload._planning.ranges import Ranges, merged
+from shardload._planning.read_strategy import Census, ReadStrategy, RecordTable
 from shardload._planning.requests import RequestPlanner, Requests
 from shardload._planning.selection import Selected
-from shardload._planning.splits import Deal, Split
+from shardload._planning.splits import Assignment, Split
 from shardload._types.work import NodeInfo
 
 # A dry run has no cluster to ask, so each rank is taken to have a node's share of cores.
@@ -52,15 +51,15 @@ class Plan:
 
 @gc_paused()
 def make_plan(selected: Selected, split: Split, world_size: int, config: Config) -> Plan:
-    deal = Deal(selected, split, world_size)
-    footprints, ranks = Footprints(deal), range(world_size)
+    assignment = Assignment(selected, split, world_size)
+    footprints, ranks = Footprints(assignment), range(world_size)
     nodes = [NodeInfo(str(rank), _CORES_PER_RANK) for rank in ranks]
     nbytes, counts = [], []
     for requests in requests_by_rank(selected, list(map(footprints.wanted, ranks)), nodes, config):
         nbytes.append(sum(chunk.stop - chunk.start for chunk in requests.chunks))
         counts.append(len(requests.all))
     memory = list(map(footprints.memory, ranks))
-    return Plan(split, nbytes, counts, memory, list(map(deal.names, ranks)))
+    return Plan(split, nbytes, counts, memory, list(map(assignment.names, ranks)))
 
 
 def requests_by_rank(
@@ -69,14 +68,14 @@ def requests_by_rank(
     """The steps of a session, with sums in this process in place of the channel's."""
     manifest, size, table = selected.manifest, len(nodes), RecordTable(selected.manifest)
     census = Census.of_ranks(table, wanted, selected.skipped, size, config)
-    division = Division(table, census, size, config.staging_bytes)
-    asked = numpy.concatenate([_of_records(own, division.partial) for own in wanted])
-    stripe_of, striped = division.stripes.to_read(merged(asked[division.is_striped(asked)]))
+    strategy = ReadStrategy(table, census, size, config.staging_bytes)
+    asked = numpy.concatenate([_of_records(own, strategy.partial) for own in wanted])
+    stripe_of, striped = strategy.stripes.to_read(merged(asked[strategy.is_striped(asked)]))
     readers = stripe_of % size
     for rank, concurrency in enumerate(tuning.concurrencies(manifest.store, nodes, config)):
         planner, own = RequestPlanner(manifest, config, concurrency), readers == rank
-        direct = division.direct(wanted[rank])
-        yield planner.plan(direct, division.stripes, stripe_of[own], striped[own])
+        direct = strategy.direct(wanted[rank])
+        yield planner.plan(direct, strategy.stripes, stripe_of[own], striped[own])
 
 
 def _of_records(ranges: Ranges, records: frozenset[int]) -> Ranges:
@@ -87,7 +86,9 @@ def smallest_world(selected: Selected, split: Split, memory: int, most: int) -> 
     """The fewest ranks, up to `most`, of which none holds more than `memory` bytes."""
 
     def most_held(world_size: int) -> int:
-        return max(map(Footprints(Deal(selected, split, world_size)).memory, range(world_size)))
+        return max(
+            map(Footprints(Assignment(selected, split, world_size)).memory, range(world_size))
+        )
 
     def fits(world_size: int) -> bool:
         return most_held(world_size) <= memory

@@ -30,10 +30,10 @@ def check_split(split: str) -> None:
 
 @gc_paused()
 def share_of(selected: Selected, world_size: int, rank: int, split: Split = "records") -> Share:
-    return Deal(selected, split, world_size).share(rank)
+    return Assignment(selected, split, world_size).share(rank)
 
 
-class Deal:
+class Assignment:
     """Who holds what. Its size grows with the tensors, and not with the ranks."""
 
     def __init__(self, selected: Selected, split: Split, world_size: int) -> None:
@@ -46,30 +46,30 @@ class Deal:
             inside = {part for info in whole if info.kind != "dense" for part in info.parts}
             self._in_rows = [t for t in whole if t.kind == "dense" and t.parts[0] not in inside]
             whole = [t for t in whole if t.kind != "dense" or t.parts[0] in inside]
-        is_dealt = world_size > 1 and split != "replicate"
+        is_divided = world_size > 1 and split != "replicate"
         # A record that would upset the balance is divided between its views.
-        largest = selected.manifest.nbytes / world_size / 8 if is_dealt else math.inf
+        largest = selected.manifest.nbytes / world_size / 8 if is_divided else math.inf
         self._blocks = Blocks(selected, whole, largest)
         for info in self._in_rows:
             [part] = info.parts
             dtype = self._blocks.dtype_of(info, part)
             self.cut.setdefault((_identity(part), dtype), (dtype, []))[1].append(info)
-        self.is_same_for_all = not is_dealt  # but for their rows
-        self._hands = [whole] * world_size
-        if is_dealt:
+        self.is_same_for_all = not is_divided  # but for their rows
+        self._by_rank = [whole] * world_size
+        if is_divided:
             bundles = bundles_of(selected.manifest.records, whole, self._block_of)
             hands = (_in_runs if split == "ordered" else _balanced)(bundles, world_size)
-            self._hands = [members_of(hand, whole) for hand in hands]
+            self._by_rank = [members_of(hand, whole) for hand in hands]
 
     def _block_of(self, part: Dense, view: View) -> Block:
         """A tensor that is stored in pieces gets memory of its own, whatever shares its records."""
         return self._blocks.of(view) if part is view else Block(view.record, *span_of(view))
 
     def whole_tensors(self, rank: int) -> Share:
-        return self._blocks.mirror(self._hands[rank], Share())
+        return self._blocks.mirror(self._by_rank[rank], Share())
 
     def names(self, rank: int) -> list[str]:
-        return [info.name for info in (*self._hands[rank], *self._in_rows)]
+        return [info.name for info in (*self._by_rank[rank], *self._in_rows)]
 
     def share(self, rank: int) -> Share:
         share = self.whole_tensors(rank)

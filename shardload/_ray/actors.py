@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from shardload._base.config import Config
 from shardload._base.errors import WorldError
 from shardload._distributed.devices import Device
-from shardload._engine.cache import TensorCache
+from shardload._memory.cache import TensorCache
 from shardload._ray import caches, internals
 from shardload._ray.start import ensure_ray
 

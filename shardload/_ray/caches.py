@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from shardload._engine.cache import TensorCache
+from shardload._memory.cache import TensorCache
 from shardload._ray import internals
 
 _EXIT_WAIT_S = 5.0

@@ -10,11 +10,11 @@ import torch
 
 from shardload._base.errors import WorldError
 from shardload._base.text import listed, nearest, quoted
-from shardload._engine.memory import CPU
-from shardload._engine.report import Report
-from shardload._engine.shard import Shard
+from shardload._memory.allocator import CPU
 from shardload._planning.selection import Selected
 from shardload._ray import worker
+from shardload._read.report import Report
+from shardload._read.shard import Shard
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.manifest import TensorInfo

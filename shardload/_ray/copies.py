@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from shardload._base.config import MIB
-from shardload._engine import memory
+from shardload._distributed.devices import CPU
+from shardload._memory import allocator
+from shardload._native.objects import bytes_of
 from shardload._ray import worker
 from shardload._ray.world import RayWorld
 from shardload._types.geometry import Region, contiguous_stride
@@ -63,7 +65,7 @@ def copy_to_caller(
                 copies.append(_Copy(holder, piece.target, start, start + size, index, at))
                 at += size
         slots[part] = slot._replace(target=copied[rank, slot.target])
-    made = memory.allocate(name, targets, [memory.CPU] * len(targets))
+    made = allocator.allocate(name, targets, [CPU] * len(targets))
     _transfer(world, copies, made)
     return slots, made
 
@@ -74,7 +76,7 @@ def _transfer(world: RayWorld, copies: list[_Copy], targets: list[torch.Tensor])
     def land() -> None:
         batch, call = flying.popleft()
         for copy, data in zip(batch, world.results([(batch[0].rank, call)])[0], strict=True):
-            memory.bytes_of(targets[copy.target])[copy.at : copy.at + len(data)] = data
+            bytes_of(targets[copy.target])[copy.at : copy.at + len(data)] = data
 
     for batch in _batches(copies):
         spans = [(copy.source, copy.start, copy.stop) for copy in batch]

@@ -16,16 +16,16 @@ from shardload._base.threads import in_thread
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
 from shardload._distributed.node import this_device, this_node
-from shardload._engine.allocation import Allocation
-from shardload._engine.checkpoint import Checkpoint
-from shardload._engine.head_start import HeadStartSource
-from shardload._engine.memory import tensor_over
-from shardload._engine.options import LoadOptions
-from shardload._engine.report import Report
-from shardload._engine.session import Session
-from shardload._engine.shard import Shard
+from shardload._memory.allocation import Allocation
+from shardload._memory.allocator import tensor_over
 from shardload._planning.selection import Selected
 from shardload._ray.rendezvous import ActorChannel, Entries, Rendezvous
+from shardload._read.checkpoint import Checkpoint
+from shardload._read.head_start import HeadStartSource
+from shardload._read.options import LoadOptions
+from shardload._read.report import Report
+from shardload._read.session import Session
+from shardload._read.shard import Shard
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
 from shardload._types.restart import Restart

@@ -13,14 +13,14 @@ from ray import exceptions
 
 from shardload._base.errors import ShardloadError, WorldError
 from shardload._distributed.devices import Device, check_device
-from shardload._engine.checkpoint import Checkpoint
-from shardload._engine.options import LoadOptions
-from shardload._engine.progress import Progress
-from shardload._engine.report import Report
 from shardload._planning.selection import Selected
 from shardload._ray import internals, worker
 from shardload._ray.actors import actors_for
 from shardload._ray.worker import CutOff, Failure, Setup, ShareOf
+from shardload._read.checkpoint import Checkpoint
+from shardload._read.options import LoadOptions
+from shardload._read.progress import Progress
+from shardload._read.report import Report
 from shardload._rebuild.resolver import Resolver
 
 log = logging.getLogger("shardload")

@@ -12,12 +12,13 @@ import fsspec
 
 from shardload._base.config import Config
 from shardload._base.errors import ShardloadError
-from shardload._storage import arrow, chained, other_filesystems
-from shardload._storage.disk import DiskStore, FileObjectStore
+from shardload._storage import arrow, chained
+from shardload._storage.backends import other_filesystems
+from shardload._storage.backends.disk import DiskStore, FileObjectStore
+from shardload._storage.backends.web import WebStore
+from shardload._storage.http.transport import Transport
 from shardload._storage.secrets import scrub, shown_uri
 from shardload._storage.store import Store, Transient
-from shardload._storage.transport import Transport
-from shardload._storage.web import WebStore
 
 # By scheme: our module, and what to install for it. Imported on use, because each takes a while.
 _CLOUDS = {

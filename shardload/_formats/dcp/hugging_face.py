@@ -10,8 +10,9 @@ from typing import Any
 
 from shardload._base.errors import UnsupportedFormatError, damaged
 from shardload._base.text import listed, quoted
-from shardload._formats import json_text, safetensors, single_file
+from shardload._formats import json_text, single_file
 from shardload._formats.cached_file import CachedFile
+from shardload._formats.hugging_face import safetensors
 from shardload._formats.listing import Listing
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.tensors import is_shape

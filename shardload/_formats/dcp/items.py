@@ -11,11 +11,12 @@ import torch
 from shardload._base.config import KIB
 from shardload._base.errors import damaged
 from shardload._base.text import quoted
-from shardload._formats import safetensors, torch_zip
 from shardload._formats.cached_file import CachedFile, in_parallel
 from shardload._formats.dcp import hugging_face, prediction
 from shardload._formats.dcp.metadata import Entry, Item
+from shardload._formats.hugging_face import safetensors
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.torch import torch_zip
 from shardload._types.geometry import contiguous_stride
 from shardload._types.manifest import Record
 from shardload._types.tree import View

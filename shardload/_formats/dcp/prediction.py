@@ -15,7 +15,7 @@ import torch
 from zlib_ng import zlib_ng
 
 from shardload._base import torch_internals
-from shardload._formats.zip_directory import MARK_AT
+from shardload._formats.torch.zip_directory import MARK_AT
 from shardload._types.geometry import Shape, contiguous_stride
 
 _LENGTHS = struct.Struct("<2H")

@@ -35,7 +35,7 @@ class Storage(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Layout:
+class _CheckedStrides:
     """A checked shape and stride."""
 
     elements_spanned: int
@@ -109,7 +109,7 @@ class TensorMachine(Machine):
         self.storages: dict[str, Storage] = {}
         self.views: list[View] = []
         self._dtypes: dict[Global, torch.dtype] = {}
-        self._layouts: dict[tuple[int, int], _Layout] = {}
+        self._layouts: dict[tuple[int, int], _CheckedStrides] = {}
 
     def persistent(self, key: Any) -> Any:
         if type(key) is not tuple:
@@ -209,7 +209,7 @@ class TensorMachine(Machine):
             if not (is_shape(shape) and _is_stride(stride, len(shape))):
                 raise Contradiction("a tensor has a bad shape or stride")
             last = sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
-            layout = _Layout(0 if 0 in shape else last + 1, (shape, stride))
+            layout = _CheckedStrides(0 if 0 in shape else last + 1, (shape, stride))
             self._layouts[id(shape), id(stride)] = layout
         return layout.elements_spanned and offset + layout.elements_spanned
 

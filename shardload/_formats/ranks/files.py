@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import quoted
-from shardload._formats import torch_pickle
 from shardload._formats.listing import Listing
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.ranks import membership, merge, sharded_tensors
+from shardload._formats.torch import torch_pickle
 from shardload._types.tree import nodes_in
 
 _NAME = re.compile(r"(?is)(.*rank[_-]?)([0-9]{1,7}|\*)((?![0-9]).*\.(?:pt|pth|bin|ckpt))")

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from shardload._base.errors import CorruptCheckpointError
 from shardload._base.text import listed, quoted
-from shardload._formats import single_file, torch_zip
+from shardload._formats import single_file
 from shardload._formats.listing import Listing
 from shardload._formats.manifest_builder import ManifestBuilder
+from shardload._formats.torch import torch_zip
 
 
 class Saved(NamedTuple):

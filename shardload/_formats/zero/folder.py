@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from shardload._base.text import quoted
-from shardload._formats import torch_pickle
 from shardload._formats.listing import Listing
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.tensors import parsing
 from shardload._formats.ranks import membership
 from shardload._formats.ranks.membership import Saved
+from shardload._formats.torch import torch_pickle
 from shardload._formats.zero import states, weights
 from shardload._formats.zero.states import ModelStates, OptimizerStates
 from shardload._types.tree import mapping_of

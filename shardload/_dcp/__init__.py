@@ -1,1 +1,0 @@
-"""The two halves of `shardload.dcp.Reader`: what a checkpoint holds, and serving a plan."""

@@ -1,1 +1,0 @@
-"""One rank's session: buffers, reads, the exchange, placing and validation."""

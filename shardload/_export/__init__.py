@@ -1,0 +1,1 @@
+"""What `export` casts, and what it brings along."""

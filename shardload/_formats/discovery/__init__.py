@@ -1,0 +1,1 @@
+"""Which checkpoint a path or a folder stands for."""

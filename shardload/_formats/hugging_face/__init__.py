@@ -1,0 +1,1 @@
+"""safetensors files, and the index that joins shards."""

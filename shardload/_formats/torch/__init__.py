@@ -1,0 +1,1 @@
+"""The two formats that `torch.save` writes."""

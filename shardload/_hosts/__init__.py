@@ -1,0 +1,1 @@
+"""What the adapters need of their hosts, apart from their public names."""

@@ -1,0 +1,1 @@
+"""`shardload.dcp.Reader`: what a checkpoint holds, and carrying out a plan."""

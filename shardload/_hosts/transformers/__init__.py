@@ -1,0 +1,1 @@
+"""`shardload.transformers`: a model's folder, and its tensors as they arrive."""

@@ -1,0 +1,1 @@
+"""Targets, staging buffers, and the copies from one to the other."""

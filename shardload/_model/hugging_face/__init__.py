@@ -1,0 +1,1 @@
+"""How a Transformers model's files differ from its state dict."""

@@ -1,0 +1,1 @@
+"""Finding a saved optimizer, and giving its state to a live one."""

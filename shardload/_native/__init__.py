@@ -1,0 +1,1 @@
+"""All that calls into C through ctypes: memory, direct I/O and TLS."""

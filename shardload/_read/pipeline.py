@@ -1,0 +1,69 @@
+"""One rank's threads: many that read and check, and one that places."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from shardload._base.threads import ThreadPool
+from shardload._exchange.exchange import Arrival, StripeBuffer
+from shardload._memory.destinations import Destinations
+from shardload._memory.placer import Placer
+from shardload._read.reader import ChunkReader, ReadContext
+from shardload._types.work import Read, ReadTrace, Receipt
+from shardload._verify.scanning import Scan, Scanned, Scanner
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    """Reads run in the order of `submit`, whatever the calling thread does. Always `close`."""
+
+    def __init__(
+        self, context: ReadContext, devices: Iterable[torch.device], concurrency: int
+    ) -> None:
+        self._context = context
+        self._concurrency = concurrency
+        self._pending: set[Future[Any]] = set()
+        self._scanning: ThreadPool | None = None
+        self.placer = Placer(devices, context.source.config.staging_bytes)
+        self.traces: list[ReadTrace] = []
+        self._pool = ThreadPool(concurrency, "shardload-reader")
+
+    def widen(self, concurrency: int) -> None:
+        self._pool.limit = max(self._pool.limit, concurrency)
+
+    def submit(self, read: Read, into: Destinations | StripeBuffer) -> Arrival:
+        """The receipts come only once the bytes have landed."""
+        return self._run(partial(self._carry_out, read, into))
+
+    def scan(self, scans: Sequence[Scan], *, fresh: bool) -> Future[list[Scanned]]:
+        source, files, _, _, stored = self._context
+        scanner = Scanner(source, files, stored, self._run, self._concurrency, fresh=fresh)
+        self._scanning = self._scanning or ThreadPool(1, "shardload-scanner")
+        return self._watched(self._scanning.submit(partial(scanner.run, scans)))
+
+    def _run(self, task: Callable[[], T]) -> Future[T]:
+        return self._watched(self._pool.submit(task))
+
+    def _watched(self, future: Future[T]) -> Future[T]:
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+    def _carry_out(self, read: Read, into: Destinations | StripeBuffer) -> list[Receipt]:
+        reader = ChunkReader(self._context, self.placer, read, into)
+        self.traces.append(reader.run())
+        return reader.receipts
+
+    def close(self) -> None:
+        self._pool.cancel()
+        if not all(arrival.done() for arrival in self._pending.copy()):
+            self._context.source.interrupt()
+        self.placer.ring.close()
+        if self._scanning:
+            self._scanning.close()
+        self._pool.close()
+        self.placer.close()

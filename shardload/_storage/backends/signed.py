@@ -1,0 +1,33 @@
+"""Stores where fsspec holds the credentials and lists folders, and we make the requests."""
+
+import posixpath
+
+from shardload._storage.backends.filesystem import FilesystemStore
+from shardload._storage.backends.web import WebStore
+from shardload._storage.http.transport import Transport
+from shardload._types.checksum import StoredChecksum
+from shardload._types.manifest import File
+
+
+class SignedStore(WebStore):
+    # The SDKs replace a credential 45 s or more before its end, if they are asked by then.
+    request_lifetime_s = 30.0
+
+    def __init__(self, sdk: FilesystemStore, transport: Transport) -> None:
+        super().__init__(transport)
+        self.sdk = sdk
+
+    def name(self, path: str) -> str:
+        return self.sdk.name(path)
+
+    def checksum(self, file: File) -> StoredChecksum:
+        return self._checksums.get(file) or self.sdk.checksum(file)
+
+    def names_in(self, folder: str) -> list[str] | None:
+        return self.sdk.names_in(folder)
+
+    def join(self, folder: str, name: str) -> str:
+        return posixpath.join(folder, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        return posixpath.split(path)

@@ -1,0 +1,1 @@
+"""Checks, the ledger that adds up to them, and what it finds."""

@@ -1,0 +1,266 @@
+"""Local files: direct I/O for what is cold, the cache for what is warm, and version pinning."""
+
+import errno
+import fcntl
+import mmap
+import os
+import random
+import tempfile
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import shardload
+from shardload._base.threads import ThreadPool
+from shardload._native import page_cache
+from shardload._read import session
+from shardload._storage.backends import disk
+from shardload._storage.backends.disk import DiskStore
+from shardload._types.work import NodeInfo
+from tests.support.compare import assert_same
+
+MIB = 1 << 20
+DATA = random.Random(0).randbytes(16 * MIB + 123)
+
+
+def drop_from_cache(path, start=0):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """One on a disk: /tmp is often in memory."""
+    for parent in (tmp_path, "/var/tmp", Path(__file__).parent):
+        fd = os.open(parent, os.O_RDONLY)
+        is_local = page_cache.is_on_local_disk(fd)
+        os.close(fd)
+        if is_local:
+            with tempfile.TemporaryDirectory(dir=parent) as made:
+                yield Path(made)
+            return
+    pytest.skip("no temporary folder is on a local disk; set TMPDIR")
+
+
+@pytest.fixture
+def cold(folder):
+    (path := folder / "x.bin").write_bytes(DATA)
+    drop_from_cache(path)
+    return path
+
+
+def is_direct(fd):
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """By way: "cached", "bounced" or "in place"."""
+    counts, real = Counter(), os.preadv
+
+    def preadv(fd, buffers, *rest):
+        count = real(fd, buffers, *rest)
+        way = "cached" if not is_direct(fd) else "in place" if len(buffers) == 2 else "bounced"
+        counts[way] += count
+        return count
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    return counts
+
+
+def read(path, start=0, stop=None, shift=0, sizes=lambda: 2 * MIB):
+    """Into memory that starts `shift` bytes after the place in a page where `start` is."""
+    store, stop = DiskStore(), stop or len(DATA)
+    file, _ = store.stat(str(path), 0, 1)
+    memory = memoryview(mmap.mmap(-1, len(DATA) + 8192))[start % 4096 + shift :][: stop - start]
+    with closing(store), closing(store.open(file, start, stop, 1)) as body:
+        while body.position < stop:
+            body.fill(memory[body.position - start :][: sizes()], 1)
+    assert memory == DATA[start:stop]
+
+
+def test_any_range_into_any_memory_in_any_steps(cold, bytes_read):
+    seeded = random.Random(1)
+    for _ in range(60):
+        start = seeded.choice([0, 4096, seeded.randrange(len(DATA) - MIB), len(DATA) - MIB])
+        stop = min(len(DATA), start + seeded.choice([MIB, 3 * MIB, seeded.randrange(MIB, 2 * MIB)]))
+        sizes = [1, 64, 4095, 4096, 4097, 16384, 20_000, 300_000, MIB, 2 * MIB]
+        read(cold, start, stop, seeded.choice([0, 0, 1, 64]), lambda s=sizes: seeded.choice(s))
+    assert min(bytes_read["in place"], bytes_read["bounced"]) > 10 * MIB
+
+
+def test_cold_bytes_go_straight_to_memory_that_is_in_step(cold, bytes_read):
+    read(cold, start=4160)
+    assert bytes_read["in place"] > 0.99 * len(DATA)
+    assert bytes_read.total() < 1.01 * len(DATA)
+
+
+@pytest.mark.parametrize("owned", [True, False], ids=["our file", "another user's"])
+def test_only_what_the_cache_lacks_is_read_around_it(owned, cold, bytes_read, monkeypatch):
+    if not owned:
+        monkeypatch.setattr(page_cache.PageCache, "_is_resident", lambda *_: True)
+    cold.read_bytes()
+    read(cold)
+    assert set(bytes_read) == {"cached"}
+    bytes_read.clear()
+    drop_from_cache(cold, 8 * MIB)
+    read(cold)
+    # To another user, a disk that answers at once may look like the cache.
+    assert 8 * MIB <= bytes_read["cached"] < (9 * MIB if owned else len(DATA) + 8)
+
+
+@pytest.mark.parametrize("refused", ["open", "preadv", "mmap", "filesystem"])
+def test_a_filesystem_that_refuses_direct_io(refused, cold, bytes_read, monkeypatch):
+    def refusing(real, condition):
+        def call(*arguments):
+            if condition(*arguments):
+                raise OSError(errno.EINVAL, "Invalid argument")
+            return real(*arguments)
+
+        return call
+
+    if refused == "open":
+        monkeypatch.setattr(os, "open", refusing(os.open, lambda _, f, *__: f & os.O_DIRECT))
+    elif refused == "preadv":
+        monkeypatch.setattr(os, "preadv", refusing(os.preadv, lambda fd, *_: is_direct(fd)))
+    elif refused == "mmap":
+        monkeypatch.setattr(page_cache, "_mmap", lambda *_: page_cache._MAP_FAILED)
+        monkeypatch.setattr(os, "preadv", refusing(os.preadv, lambda *given: len(given) == 4))
+    else:
+        monkeypatch.setattr(disk, "is_on_local_disk", lambda _: False)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    read(cold)
+    assert bytes_read == {"cached": len(DATA)}
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+
+
+def test_a_failing_disk_is_named(cold, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "preadv", fail)
+    with pytest.raises(shardload.IncompleteLoadError, match=r"x\.bin: Input/output error at byte"):
+        read(cold)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_direct_read_that_overlaps_a_fork_is_made_again(cold, monkeypatch):
+    def lose_the_first_read(fd, buffers, position):
+        monkeypatch.setattr(os, "preadv", real)
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        return sum(map(len, buffers))
+
+    real = os.preadv
+    monkeypatch.setattr(os, "preadv", lose_the_first_read)
+    read(cold)
+
+
+@pytest.mark.parametrize("temperature", ["cold", "warm"])
+def test_a_file_that_shrinks(temperature, cold):
+    if temperature == "warm":
+        cold.read_bytes()
+
+    def shrink():
+        os.truncate(cold, 5 * MIB + 7)
+        return 2 * MIB
+
+    with pytest.raises(shardload.SourceChangedError, match="truncated"):
+        read(cold, sizes=shrink)
+
+
+def test_a_write_in_place_during_the_last_read(cold):
+    def overwrite():
+        with cold.open("r+b") as file:
+            os.pwrite(file.fileno(), b"new", 9 * MIB)
+        os.utime(cold, ns=(1, 1))  # however coarse the clock is
+        return 2 * MIB
+
+    with pytest.raises(shardload.SourceChangedError, match="replaced"):
+        read(cold, sizes=overwrite)
+
+
+def weights(seed=0):
+    seeded = torch.Generator().manual_seed(seed)
+    return {f"t{n}": torch.randn(n * 100_003 + 5, generator=seeded) for n in range(8)}
+
+
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
+def test_a_cold_checkpoint(save, folder, bytes_read):
+    save(weights(), path := folder / "x")
+    drop_from_cache(path)
+    assert_same(dict(sorted(shardload.load(path).items())), weights())
+    assert bytes_read["in place"] + bytes_read["bounced"] > path.stat().st_size / 2
+
+
+@pytest.mark.parametrize("how", ["load", "cast", "verify", "stream"])
+def test_a_cold_zip_needs_no_copy(how, folder, bytes_read):
+    torch.save(saved := {"a": torch.randn(3_000_001), "b": torch.randn(2_000_003)}, folder / "x")
+    drop_from_cache(path := folder / "x")
+    if how == "verify":
+        assert shardload.verify(path).checksum == "verified"
+    elif how == "cast":
+        assert_same(shardload.load(path, dtype=torch.half), {k: v.half() for k, v in saved.items()})
+    else:
+        assert_same(dict(sorted(dict(getattr(shardload, how)(path)).items())), saved)
+    assert bytes_read["in place"] > 10 * bytes_read["bounced"] > 0
+
+
+def test_a_cold_file_is_read_deeper_than_a_warm_one(folder, monkeypatch):
+    def start(pool, limit, name):
+        limits.append(limit)
+        real(pool, limit, name)
+
+    limits, real = [], ThreadPool.__init__
+    monkeypatch.setattr(ThreadPool, "__init__", start)
+    monkeypatch.setattr(session, "this_node", lambda: NodeInfo("here", 3))
+    torch.save(weights(), path := folder / "x")
+    shardload.load(path)
+    drop_from_cache(path)
+    shardload.load(path)
+    assert limits == [3, 12]
+
+
+def load_and_meanwhile(path, action, monkeypatch):
+    def read_and_act(fd, buffers, position):
+        if position > MIB and len(buffers[0]) > 200_000 and pending:
+            pending.pop()()
+        return real(fd, buffers, position)
+
+    pending, real = [action], os.preadv
+    monkeypatch.setattr(os, "preadv", read_and_act)
+    loaded = shardload.load(path, config=shardload.Config(chunk_bytes=MIB, concurrency=1))
+    assert not pending
+    return dict(sorted(loaded.items()))
+
+
+@pytest.mark.parametrize("event", ["link", "link and unlink", "chmod"])
+def test_what_leaves_the_bytes_alone_is_no_change(event, tmp_path, monkeypatch):
+    def act():
+        while path.stat().st_ctime_ns == ctime_ns:  # the clock is coarse
+            latest.unlink(missing_ok=True)
+            path.chmod(0o400) if event == "chmod" else latest.hardlink_to(path)
+        if event == "link and unlink":
+            latest.unlink()
+
+    safetensors.torch.save_file(weights(), path := tmp_path / "x")
+    ctime_ns, latest = path.stat().st_ctime_ns, tmp_path / "latest"
+    assert_same(load_and_meanwhile(path, act, monkeypatch), weights())
+
+
+def test_a_rewrite_that_puts_mtime_back_is_a_change(tmp_path, monkeypatch):
+    def rewrite():
+        with path.open("r+b") as file:
+            file.write(safetensors.torch.save(weights(1)))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    safetensors.torch.save_file(weights(), path := tmp_path / "x")
+    before = path.stat()
+    with pytest.raises(shardload.SourceChangedError):
+        load_and_meanwhile(path, rewrite, monkeypatch)
