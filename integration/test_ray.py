@@ -188,10 +188,10 @@ def test_the_group_is_made_early_and_ends_with_a_failed_manifest(
 
         return [bool(w.rendezvous and w.rendezvous.joined.done()) for w in worker._workers.values()]
 
-    def read_manifest(source, _):
-        if fails != "at once":
+    def read_manifest(source, reading):
+        if fails != "at once" and not reading.fresh:
             wait_until(lambda: in_actors(world, groups_made) == [[False]] * 2)
-        if fails == "once the group is made":
+        if fails == "once the group is made" and not reading.fresh:
             wait_until(
                 lambda: source._on_large_file(1) or in_actors(world, groups_made) == [[True]] * 2,
                 timeout_s=20,

@@ -207,14 +207,15 @@ def test_errors_of_the_callers_own_code_say_how_far_the_load_got(error):
 def test_a_refusal_on_the_second_try_remembers_what_the_first_wrote(tmp_path, monkeypatch):
     def misread(demands):
         read(demands)
-        torch.save(net(7).state_dict(), tmp_path / "x.pt")
+        for index, layer in enumerate(net(7)):  # so that the second try finds a misfit
+            model[index] = layer
         raise Restart(shardload.IncompleteLoadError("header"), is_misread=True)
 
     torch.save(net().state_dict(), tmp_path / "x.pt")
-    read = DemandBuilder.read
+    model, read = net(), DemandBuilder.read
     monkeypatch.setattr(DemandBuilder, "read", misread)
     with pytest.raises(MismatchError, match=f"size mismatch.*{OVERWRITTEN}"):
-        shardload.load_into(net(), tmp_path / "x.pt")
+        shardload.load_into(model, tmp_path / "x.pt")
 
 
 def quantized(dtype=torch.float8_e4m3fn, scales=1):
@@ -294,6 +295,9 @@ def test_integer_keys_of_a_distributed_checkpoint_are_restored_or_named(tmp_path
     )
     with warnings.catch_warnings(action="error"):
         assert shardload.load_into(model, known).extra["lr"] == saved["lr"]
+        assert shardload.load(known)["lr"] == saved["lr"]
         into(model, saved | {"labels": {"1": "cat"}})
     with pytest.warns(UserWarning, match=r"keys of 'seen\.by_shard' are numbers as text"):
         shardload.load_into(model, unknown)
+    with pytest.warns(UserWarning, match="numbers as text"):
+        shardload.load(unknown)
