@@ -153,6 +153,7 @@ class _Attempt(ExitStack):
     def __init__(self, channel: Channel, restarts: Restarts) -> None:
         super().__init__()
         self._channel, self.restarts = channel, restarts
+        self._opened = 0
 
     def open(
         self,
@@ -173,7 +174,8 @@ class _Attempt(ExitStack):
                 return read_manifest(source, options.reading)
 
         manifest = channel.from_leader(read)
-        self.restarts.compare(manifest)
+        self.restarts.compare(self._opened, manifest)
+        self._opened += 1
         return Checkpoint(options, channel, source, manifest, self)
 
 

@@ -43,7 +43,7 @@ class Restarts:
     def __init__(self, most: int) -> None:
         self._most = most
         self._earlier: list[Restart] = []
-        self._files: dict[str, tuple[File, ...]] = {}
+        self._files: dict[int, tuple[File, ...]] = {}
 
     @property
     def retries(self) -> int:
@@ -75,9 +75,13 @@ class Restarts:
         self._earlier.append(restart)
         return True
 
-    def compare(self, manifest: Manifest) -> None:
-        """Raises if a new reading is of other files, or shows that the one before was right."""
-        if (files := self._files.setdefault(manifest.uri, manifest.files)) != manifest.files:
+    def compare(self, number: int, manifest: Manifest) -> None:
+        """Raises if a new reading is of other files, or shows that the one before was right.
+
+        `number` counts an attempt's checkpoints. Their names would not do: two open files may
+        share one, and a folder's changes when its "latest" moves on.
+        """
+        if (files := self._files.setdefault(number, manifest.files)) != manifest.files:
             raise changed(next((f for f in files if f not in manifest.files), files[0]))
         for restart in self._earlier:
             if restart.is_confirmed_by(manifest):
