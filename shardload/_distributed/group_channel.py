@@ -247,6 +247,11 @@ class GroupChannel(Channel):
             message = pickle.dumps(tuple(told))
         for child in reversed(children):
             own.send(child, message)
+        if not own.outlive_sender:  # rank 0 goes on last
+            for child in children:
+                own.receive(child)
+            if rank:
+                own.send(rank - reach, b"")
         return _Ballot(*pickle.loads(message)) if rank else ballot
 
     def _connect(self) -> links.Links:
@@ -327,7 +332,11 @@ def channel_for(group: Any, device: Device = "auto") -> Channel:
     if path is None:
         path = _paths[group] = ControlPath(place)
         weakref.finalize(group, _close_path, path, os.getpid()).atexit = False
-    return GroupChannel(group, path, place, torch_internals.timeout_s_of(group, place))
+    try:
+        timeout_s = torch_internals.timeout_s_of(group, place)
+    except RuntimeError:  # a group that is written in Python has no backend to ask
+        timeout_s = dist.default_pg_timeout.total_seconds()
+    return GroupChannel(group, path, place, timeout_s)
 
 
 def device_of_group(kind: str, bound: torch.device | None, device: Device) -> torch.device:

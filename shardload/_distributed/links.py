@@ -43,6 +43,7 @@ class Links(Protocol):
     """Messages to and from `neighbours`, in order. A lost peer is an OSError or a RuntimeError."""
 
     timeout_s: float
+    outlive_sender: bool  # a message that was sent arrives even if its sender then exits
 
     def send(self, peer: int, message: bytes | bytearray) -> None: ...
 
@@ -87,10 +88,12 @@ def connect(
                 links.open(rank, table, server, token, time.monotonic() + patience_s)
                 is_cut_off = False
         # Each number travels with its negative, so that a flipped bit shows.
-        ballot = numpy.array([is_cut_off, int.from_bytes(token[:4])], numpy.int64)
+        ballot = numpy.array([is_cut_off, int.from_bytes(token[:4]), 1], numpy.int64)
         sums, negatives = add_up(numpy.stack((ballot, -ballot)))
         if (sums + negatives).any():
             raise Garbled
+        if sums[2] != size:  # as in torch's "fake" backend
+            raise ConnectionError(f"only {sums[2]} of {size} ranks took part in a collective")
         if not sums[0]:
             unless_used.pop_all()
             return links
@@ -99,6 +102,8 @@ def connect(
 
 
 class SocketLinks:
+    outlive_sender = True
+
     def __init__(self) -> None:
         self.timeout_s = 0.0
         self._sockets: dict[int, socket.socket] = {}
@@ -156,6 +161,8 @@ class SocketLinks:
 
 class StoreLinks:
     """For ranks that can reach only the group's store. A dead one is noticed by `timeout_s`."""
+
+    outlive_sender = False  # the store may be in rank 0's process
 
     def __init__(self, store: Any, prefix: str, rank: int) -> None:
         self.timeout_s = 0.0
