@@ -126,7 +126,7 @@ class Location:
         if self.scheme in _CLOUDS:
             module, package = _CLOUDS[self.scheme]
             try:
-                cloud = importlib.import_module(f"shardload._storage.{module}")
+                cloud = importlib.import_module(f"shardload._storage.backends.{module}")
             except ModuleNotFoundError as error:
                 raise ImportError(f"to read {self.scheme}:// URIs, install {package}") from error
             return cloud.connect(self.uri, self.options, config)

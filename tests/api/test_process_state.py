@@ -78,7 +78,7 @@ def test_no_setting_is_changed_while_the_store_is_waited_for(kind, tmp_path, mon
     path, real, seen = samples.write(kind, tmp_path), Source.attempt, set()
     monkeypatch.setattr(Source, "attempt", attempt)
     shardload.load(path)
-    dcp.ChunkReader(path).read_metadata()
+    dcp.Reader(path).read_metadata()
     assert seen == {(True, sys.getswitchinterval())}
 
 
