@@ -15,6 +15,7 @@ from shardload._planning.bundles import (
     runs_of,
 )
 from shardload._planning.selection import Selected, records_under
+from shardload._types.checksum import ObjectCheck
 from shardload._types.geometry import Box
 from shardload._types.manifest import TensorInfo
 from shardload._types.work import Share
@@ -47,7 +48,12 @@ def batches_of(selected: Selected, budget: int, *, in_order: bool) -> Batches:
     )
     if divided:
         blocks, bundles = _bundle(replace(selected, skipped=selected.skipped | divided), tensors)
-    copied = [b for b in bundles if b.nbytes > budget and _can_copy_out(b, tensors, divided)]
+    # A store's checksum vouches for each byte once, so it could not check a second pass.
+    stored = {f for f, c in selected.manifest.object_checks.items() if isinstance(c, ObjectCheck)}
+    repeatable = frozenset(
+        i for i in divided if records[i].has_crc or records[i].file not in stored
+    )
+    copied = [b for b in bundles if b.nbytes > budget and _can_copy_out(b, tensors, repeatable)]
     if copied:
         bundles = [
             cut for b in bundles for cut in (_cut(b, tensors, budget) if b in copied else [b])
@@ -70,11 +76,11 @@ def _share(blocks: Blocks, tensors: list[TensorInfo], apart: set[str]) -> Share:
     return blocks.mirror(tensors, share)
 
 
-def _can_copy_out(bundle: Bundle, tensors: list[TensorInfo], divided: frozenset[int]) -> bool:
+def _can_copy_out(bundle: Bundle, tensors: list[TensorInfo], records: frozenset[int]) -> bool:
     """Views that interleave, as a fused matrix's columns do, have no runs to be divided into."""
     members = [tensors[index] for index in bundle.members]
     are_plain = all(info.kind == "dense" for info in members)
-    return are_plain and _can_shrink(bundle, tensors) and records_under(members) <= divided
+    return are_plain and _can_shrink(bundle, tensors) and records_under(members) <= records
 
 
 def _cut(bundle: Bundle, tensors: list[TensorInfo], budget: int) -> list[Bundle]:
