@@ -69,6 +69,7 @@ class GroupChannel(Channel):
         self._group, self._path, self._timeout_s = group, path, timeout_s
         self.rank, self.size, self.device = group.rank(), group.size(), device
         self._id = uuid.uuid4()
+        self._has_just_left = False
 
     @property
     def is_cut_off(self) -> bool:
@@ -79,7 +80,9 @@ class GroupChannel(Channel):
         try:
             yield
         except BaseException as error:
-            if not self.is_cut_off and not self._is_known(error):
+            # Each generator in a chain of `yield from` is closed with a GeneratorExit of its own.
+            is_repeated = self._has_just_left and isinstance(error, GeneratorExit)
+            if not (self.is_cut_off or is_repeated or self._is_known(error)):
                 try:
                     self._step("fail", error=error)
                 except Exception as first:
@@ -189,6 +192,7 @@ class GroupChannel(Channel):
         """On the path's thread, so that Ctrl-C cannot stop a rank halfway through."""
         if loss := self._path.loss:
             raise type(loss)(*loss.args)
+        self._has_just_left = isinstance(error, GeneratorExit)
         ballot = _Ballot(call, value, (self.rank, _portable(error, self.rank)) if error else None)
         step = self._path.thread.submit(lambda: self._carry_out(ballot, combine, then, error))
         try:
