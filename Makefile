@@ -9,13 +9,20 @@ DEEPSPEED := deepspeed==0.20.3
 DEEPSPEED_VENV ?= $(VENV)-deepspeed
 VLLM := vllm==0.35.0 xgrammar==0.2.9
 VLLM_VENV ?= $(VENV)-vllm
+# For `test-gpu`: the device, and the Python and platform of the machine that has it.
+DEVICE ?= cuda
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
+GPU_NEEDS := awscrt certifi fsspec numpy packaging psutil pyyaml rich zlib-ng
+GPU_NEEDS += pytest pytest-timeout safetensors
 # Test files that run at once. Many start a Ray or several ranks, so more than this gains little.
 JOBS ?= 2
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
-.PHONY: demo test test-manual test-oldest test-deepspeed test-vllm lint bench fuzz mutate chaos
+.PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-gpu gpu-wheels
+.PHONY: lint bench fuzz mutate chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -40,6 +47,17 @@ test-deepspeed: $(DEEPSPEED_VENV)/.installed
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest hosts/vllm $(ARGS)
+
+# In the Python that is there, which needs only torch. It installs nothing.
+test-gpu:
+	PYTHON=$(PYTHON) DEVICE=$(DEVICE) tests/gpu/run $(ARGS)
+
+# What `test-gpu` needs besides torch, to be copied to a machine that has no package index.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --dest .gpu-wheels --only-binary :all: \
+		--python-version $(GPU_PYTHON) --platform manylinux_2_28_$(GPU_ARCH) \
+		--platform manylinux2014_$(GPU_ARCH) $(GPU_NEEDS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -1,56 +1,78 @@
 """Disk to GPU: `python -m benchmarks.gpu`. It needs neither Ray nor s3fs."""
 
+import argparse
+import contextlib
+import importlib.util
 import statistics
-import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 import shardload
 from benchmarks import checkpoints
-from benchmarks.measuring import in_fresh_process, measure, warm_memory
+from benchmarks.measuring import in_fresh_process, warm_memory
 
 REPEATS = 5
 
 
 def _pinned_copy(folder, device):
     """The limit: the bytes are already in pinned memory."""
-    host = torch.empty((folder / "1gb.pt").stat().st_size, dtype=torch.uint8)
+    host = torch.empty((folder / "model.pt").stat().st_size, dtype=torch.uint8)
     host = host.pin_memory() if device == "cuda" else host
     return lambda: host.to(device, non_blocking=True, copy=True)
 
 
+def _safetensors(folder, device):
+    from safetensors.torch import load_file
+
+    return partial(load_file, folder / "model.safetensors", device)
+
+
 CONTENDERS = {
-    "shardload": lambda folder, device: lambda load=shardload.load: load(folder / "1gb.pt", device),
-    "torch.load": lambda folder, device: lambda: torch.load(folder / "1gb.pt", device),
-    "safetensors": lambda folder, device: (
-        lambda: safetensors.torch.load_file(folder / "1gb.safetensors", device)
-    ),
+    "shardload": lambda folder, device: partial(shardload.load, folder / "model.pt", device),
+    "torch.load": lambda folder, device: partial(torch.load, folder / "model.pt", device),
     "pinned copy": _pinned_copy,
 }
+if importlib.util.find_spec("safetensors"):
+    CONTENDERS["safetensors"] = _safetensors
 
 
-def _trial(label, folder, device, expected):
+def _trial(label, folder, device, expected, is_small):
     torch.ones(1, device=device).item()  # starts the context
     call = CONTENDERS[label](folder, device)
-    warm_memory(1 << 30)
-    (result, _), figures = measure(lambda: (call(), torch.get_device_module(device).synchronize()))
+    if not is_small:
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            warm_memory(1 << 30)
+    began = time.perf_counter()
+    result = call()
+    torch.get_device_module(device).synchronize()
+    seconds = time.perf_counter() - began
     assert isinstance(result, torch.Tensor) or checkpoints.digest(result) == expected
-    return figures["seconds"]
+    return seconds
 
 
-def main(device):
+def _write(folder, state):
+    torch.save(state, folder / "model.pt")
+    if "safetensors" in CONTENDERS:
+        from safetensors.torch import save_file
+
+        save_file(state, folder / "model.safetensors")
+    return (folder / "model.pt").stat().st_size, checkpoints.digest(state)
+
+
+def main(device, is_small):
     with tempfile.TemporaryDirectory() as name:
-        folder, state = Path(name), checkpoints.weights()
-        torch.save(state, folder / "1gb.pt")
-        safetensors.torch.save_file(state, folder / "1gb.safetensors")
-        size, expected = (folder / "1gb.pt").stat().st_size, checkpoints.digest(state)
+        state = checkpoints.many_tensors(100) if is_small else checkpoints.weights()
+        size, expected = _write(folder := Path(name), state)
         rates = {label: [] for label in CONTENDERS}
-        for _ in range(REPEATS):
+        for _ in range(1 if is_small else REPEATS):
             for label, found in rates.items():
-                found.append(size / 1e9 / in_fresh_process(_trial, label, folder, device, expected))
+                seconds = in_fresh_process(_trial, label, folder, device, expected, is_small)
+                found.append(size / 1e9 / seconds)
+                print(f"{label}: {seconds:.3f} s", flush=True)
     print(
         "GB/s on",
         torch.cuda.get_device_name() if device == "cuda" else f"{device}: a dry run, not a GPU",
@@ -60,4 +82,8 @@ def main(device):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "cuda")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", nargs="?", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--small", action="store_true", help="one trial each, of a tiny file")
+    arguments = parser.parse_args()
+    main(arguments.device, arguments.small)

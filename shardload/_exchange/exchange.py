@@ -3,7 +3,7 @@
 import struct
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
 from shardload._exchange.messages import HEADER_BYTES, Round, Traffic, pack
 from shardload._memory.destinations import Destinations
-from shardload._memory.placer import Placer
+from shardload._memory.placer import Placer, Segment
 from shardload._memory.ring import Buffer
 from shardload._planning import fragments as fragment_tables
 from shardload._planning.fragments import Fragments
@@ -119,10 +119,12 @@ class Exchange:
         return receipts
 
     def _trade(self, window: _Window, buffers: "_Buffers") -> None:
-        stripe, destinations = window.stripe.buffer, self._destinations
-        for (record, start, stop), at in window.stripe.offsets.items():
-            for item in destinations.items_in(record, start, stop):
-                destinations.place(item, stripe.tensor[at : at + stop - start], start)
+        stripe, destinations = window.stripe, self._destinations
+        segments = (
+            Segment(at, start, stop - start, destinations.items_in(record, start, stop))
+            for (record, start, stop), at in stripe.offsets.items()
+        )
+        own = self._placer.place(destinations, stripe.buffer.tensor, segments)
         count, traffic = self._rounds[window.number], self._traffic(window.number)
         for index in range(count):
             outgoing, incoming = (t.round(index, count, self._stripes.round_bytes) for t in traffic)
@@ -130,12 +132,16 @@ class Exchange:
             self._pack(outgoing, window, send)
             self._channel.all_to_all(send, outgoing.sizes, receive, incoming.sizes)
             self._check(incoming, receive)
-            columns = incoming.fragments["item"], incoming.low, incoming.high, incoming.at
-            for number, low, high, at in numpy.column_stack(columns).tolist():
-                item = self._items[number]
-                destinations.place(item, receive[at : at + high - low], item.start + low)
-            self._placer.wait_for_caller()
-        self._placer.wait_for_caller()
+            for fence in self._placer.place(destinations, receive, self._segments(incoming)):
+                fence.synchronize()
+        for fence in own:
+            fence.synchronize()
+
+    def _segments(self, incoming: Round) -> Iterator[Segment]:
+        columns = incoming.fragments["item"], incoming.low, incoming.high, incoming.at
+        for number, low, high, at in numpy.column_stack(columns).tolist():
+            item = self._items[number]
+            yield Segment(at, item.start + low, high - low, [item])
 
     def _pack(self, outgoing: Round, window: _Window, send: torch.Tensor) -> None:
         fragments, stripes, data = outgoing.fragments, self._stripes, send.numpy()

@@ -27,6 +27,9 @@ class Segment(NamedTuple):
     items: list[ReadItem]
 
 
+_Copies = list[tuple[Segment, ReadItem]]
+
+
 class _Placement(NamedTuple):
     destinations: Destinations
     buffer: Buffer
@@ -35,7 +38,7 @@ class _Placement(NamedTuple):
 
 
 class Placer:
-    """One thread does all the placing: torch gives each thread its own pool of helpers."""
+    """One thread places for all readers: torch gives each thread its own pool of helpers."""
 
     def __init__(self, devices: Iterable[torch.device], staging_bytes: int) -> None:
         self._queues = {device: queues.queue_for(device) for device in devices}
@@ -52,11 +55,15 @@ class Placer:
         for copies in self._queues.values():
             copies.follow_caller()
 
-    def wait_for_caller(self) -> None:
-        """Let the calling thread's own copies land, so that their source can be used again."""
-        for device in self._queues:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
+    def place(
+        self, destinations: Destinations, data: torch.Tensor, segments: Iterable[Segment]
+    ) -> list[queues.Fence]:
+        """Copy from the caller's own `data`, which must stay as it is until the fences pass."""
+        fences = [
+            self._queues[device].submit(partial(_scatter, destinations, data, copies))
+            for device, copies in _by_device(destinations, segments).items()
+        ]
+        return [fence for fence in fences if fence]
 
     def submit(
         self, destinations: Destinations, buffer: Buffer, segments: list[Segment]
@@ -90,12 +97,8 @@ class Placer:
 
     def _place(self, batch: _Placement) -> None:
         began, fences = time.perf_counter(), []
-        work: dict[torch.device, list[tuple[Segment, ReadItem]]] = defaultdict(list)
         try:
-            for segment in batch.segments:
-                for item in segment.items:
-                    work[batch.destinations.targets[item.target].device].append((segment, item))
-            for device, copies in work.items():
+            for device, copies in _by_device(batch.destinations, batch.segments).items():
                 if fence := self._queues[device].submit(partial(self._copy, batch, device, copies)):
                     fences.append(fence)
         except Exception as error:
@@ -105,17 +108,14 @@ class Placer:
         self.seconds += time.perf_counter() - began
 
     @torch.inference_mode()
-    def _copy(
-        self, batch: _Placement, device: torch.device, copies: list[tuple[Segment, ReadItem]]
-    ) -> None:
+    def _copy(self, batch: _Placement, device: torch.device, copies: _Copies) -> None:
         data, destinations, (segment, item) = batch.buffer.tensor, batch.destinations, copies[-1]
         is_plain = item.region is None and item.dtype == destinations.targets[item.target].dtype
         if not self._queues[device].is_host and not (len(copies) == 1 and is_plain):
             # One transfer for the whole batch. The device then scatters and casts, which is cheap.
             used, is_pinned = data[: segment.at + segment.nbytes], self.pinned_for is not None
             data = torch.empty_like(used, device=device).copy_(used, non_blocking=is_pinned)
-        for segment, item in copies:
-            destinations.place(item, data[segment.at : segment.at + segment.nbytes], segment.start)
+        _scatter(destinations, data, copies)
 
     def _land(self, *, wait: bool) -> bool:
         """Free the oldest buffer in flight. False if its copies are still running."""
@@ -137,3 +137,19 @@ class Placer:
         """The read then fails too. It must not wait for a buffer first."""
         self.ring.give_back(batch.buffer)
         batch.landed.set_exception(error)
+
+
+def _by_device(
+    destinations: Destinations, segments: Iterable[Segment]
+) -> dict[torch.device, _Copies]:
+    work: dict[torch.device, _Copies] = defaultdict(list)
+    for segment in segments:
+        for item in segment.items:
+            work[destinations.targets[item.target].device].append((segment, item))
+    return work
+
+
+@torch.inference_mode()
+def _scatter(destinations: Destinations, data: torch.Tensor, copies: _Copies) -> None:
+    for segment, item in copies:
+        destinations.place(item, data[segment.at : segment.at + segment.nbytes], segment.start)

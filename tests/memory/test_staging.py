@@ -10,38 +10,8 @@ import shardload
 from shardload._memory import destinations, queues, ring
 from tests.support.cases import save
 from tests.support.compare import assert_same
+from tests.support.late_copies import LateFence, LateQueue
 from tests.support.trees import random_checkpoint
-
-
-class LateQueue(queues.CopyQueue):
-    """Like a stream that is far behind: it copies only when made to, and in order."""
-
-    submitted = 0
-
-    def __init__(self, device):
-        super().__init__(device)
-        self.is_host, self._waiting = False, []
-
-    def submit(self, copies):
-        LateQueue.submitted += 1
-        self._waiting.append(copies)
-        return LateFence(self._waiting, copies)
-
-    def drain(self):
-        while self._waiting:
-            self._waiting.pop(0)()
-
-
-class LateFence:
-    def __init__(self, waiting, copies):
-        self._waiting, self._copies = waiting, copies
-
-    def query(self):
-        return self._copies not in self._waiting
-
-    def synchronize(self):
-        while not self.query():
-            self._waiting.pop(0)()
 
 
 @pytest.fixture
