@@ -26,6 +26,7 @@ from shardload._distributed import links
 from shardload._distributed.channel import MEETING_S, Array, Channel, Tally
 from shardload._distributed.devices import CPU, Device
 from shardload._distributed.node import this_device
+from shardload._types.restart import Restart
 
 T = TypeVar("T")
 
@@ -57,7 +58,8 @@ class _Ballot(NamedTuple):
 
     call: str
     value: Any
-    failure: tuple[int, bytes] | None = None  # of the lowest rank that failed
+    # The least counts: that of the lowest rank, but a restart needs all ranks, so it comes last.
+    failure: tuple[bool, int, bytes] | None = None
 
 
 class GroupChannel(Channel):
@@ -193,7 +195,9 @@ class GroupChannel(Channel):
         if loss := self._path.loss:
             raise type(loss)(*loss.args)
         self._has_just_left = isinstance(error, GeneratorExit)
-        ballot = _Ballot(call, value, (self.rank, _portable(error, self.rank)) if error else None)
+        is_restart = isinstance(error, Restart)
+        failure = (is_restart, self.rank, _portable(error, self.rank)) if error else None
+        ballot = _Ballot(call, value, failure)
         step = self._path.thread.submit(lambda: self._carry_out(ballot, combine, then, error))
         try:
             return step.result()
@@ -227,7 +231,7 @@ class GroupChannel(Channel):
             path.loss = loss = self._loss(trouble)
             path.hang_up()
             raise type(loss)(*loss.args) from trouble
-        rank, data = failure
+        _, rank, data = failure
         first = error if rank == self.rank and isinstance(error, Exception) else pickle.loads(data)
         first.add_note(f"Raised on rank {rank} of {self.size}.")
         self._note_as_known(first)
@@ -295,11 +299,11 @@ def _add_pairs(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]
 def _joined(
     lower: _Ballot, upper: _Ballot, child: int, combine: Callable[[Any, Any], Any]
 ) -> _Ballot:
-    if failure := lower.failure or upper.failure:
+    if failure := min(filter(None, (lower.failure, upper.failure)), default=None):
         return _Ballot(lower.call, None, failure)
     if lower.call != upper.call:
         error = WorldError(f"rank {child} is out of step. All ranks must make the same calls.")
-        return _Ballot(lower.call, None, (child, pickle.dumps(error)))
+        return _Ballot(lower.call, None, (False, child, pickle.dumps(error)))
     return _Ballot(lower.call, combine(lower.value, upper.value))
 
 

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 import shardload
+from shardload._distributed.group_channel import channel_for
+from shardload._types.restart import Restart
 from tests.support.cases import flip, save
 from tests.support.compare import raw
+from tests.support.simulated import outcomes_of_ranks
 
 
 def test_two_open_files_with_one_name_are_two_checkpoints():
@@ -37,3 +40,15 @@ def test_a_stream_does_not_go_on_in_the_step_that_latest_has_moved_to(tmp_path):
         for name, tensor in tensors:
             assert torch.equal(tensor, step(1)[name])
     store.rm(run, recursive=True)
+
+
+def test_no_rank_starts_again_if_another_was_interrupted_in_the_same_step():
+    def call(group):
+        channel = channel_for(group)
+        with channel.sharing_errors():
+            raise KeyboardInterrupt if group.rank() else Restart(shardload.LimitError("in doubt"))
+
+    first, second = outcomes_of_ranks(2, call)
+    assert isinstance(second, KeyboardInterrupt)
+    assert isinstance(first, shardload.WorldError)
+    assert "rank 1 was interrupted" in str(first)
