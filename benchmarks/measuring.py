@@ -131,24 +131,26 @@ def trial(contender, source, settings, expected, *, busy=False, checkout=None):
     return in_fresh_process(_trial, *arguments, checkout=checkout)
 
 
-def take_turns(stage, repeats, contenders):
+def take_turns(stage, repeats, contenders, *, all_are_ours=False):
     """Trials by label. `contenders` gives each label a function from a checkout to one trial.
 
-    Those whose label starts with "shardload" are run for the baseline too.
+    Ours, which have "shardload" in their labels, are run for the baseline too.
     """
+    ours = tuple(label for label in contenders if all_are_ours or "shardload" in label)
     entrants = {
         label + suffix: (once, checkout)
         for label, once in contenders.items()
         for suffix, checkout in stage.checkouts.items()
-        if (label.startswith("shardload") or not checkout) and stage.wants(label + suffix)
+        if (label in ours or not checkout) and stage.wants(label + suffix)
     }
     results = {label: [] for label in entrants}
     for repeat in range(repeats):
         # To and fro, since a contender gains from memory that the one before it has just freed.
         for label, (once, checkout) in list(entrants.items())[:: -1 if repeat % 2 else 1]:
             trials = results[label]
-            is_close = label.startswith(("shardload", "Run:ai"))
+            is_close = label.startswith((*ours, "Run:ai"))
             if is_close or not trials or trials[0]["seconds"] < _SLOW_S:
                 trials.append(once(checkout))
                 print(f"{label}: {trials[-1]['seconds']:.3f} s", flush=True)
+    stage.trials |= results
     return results

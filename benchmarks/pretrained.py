@@ -1,5 +1,6 @@
 """A 1 GB Llama from a throttled bucket into Transformers, against downloading it first."""
 
+import functools
 import statistics
 import tempfile
 import time
@@ -7,7 +8,7 @@ import time
 import torch
 
 from benchmarks import checkpoints
-from benchmarks.measuring import in_fresh_process, measure, warm_memory
+from benchmarks.measuring import in_fresh_process, measure, take_turns, warm_memory
 from benchmarks.sections import Section
 from shardload._base.config import MIB
 
@@ -88,11 +89,15 @@ def trial(name, storage_options, began):
 def run(stage, repeats):
     if not (folder := stage.bucket.folder / "llama").exists():
         in_fresh_process(write, folder)
-    size, trials = sum((folder / name).stat().st_size for name in FILES), {}
-    stage.nginx.take_counts()
-    for name in [*CONTENDERS] * repeats:
-        figures = in_fresh_process(trial, name, stage.nginx.storage_options, time.monotonic())
-        trials.setdefault(name, []).append(figures | stage.nginx.take_counts())
+    size = sum((folder / name).stat().st_size for name in FILES)
+
+    def once(name, checkout):
+        stage.nginx.take_counts()
+        arguments = name, stage.nginx.storage_options, time.monotonic()
+        return in_fresh_process(trial, *arguments, checkout=checkout) | stage.nginx.take_counts()
+
+    turns = {name: functools.partial(once, name) for name in CONTENDERS}
+    trials = take_turns(stage, repeats, turns)
     if len({one["digest"] for own in trials.values() for one in own}) != 1:
         raise AssertionError("the contenders loaded different models")
 
@@ -110,7 +115,8 @@ def run(stage, repeats):
             * name.startswith("shardload"),
             "Served": f"{median(name, 'bytes') / size:.3f}",
         }
-        for name in trials
+        for name in turns
+        if name in trials
     ]
 
 

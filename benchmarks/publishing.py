@@ -87,7 +87,7 @@ def section_text(section, result):
 
 def against_baseline(result):
     """A line for each contender that also ran from the other checkout."""
-    for label, ours in result.items() if isinstance(result, dict) else ():
+    for label, ours in result.items():
         if theirs := result.get(label + BASELINE):
             line = f"  {label}: {_median(theirs) / _median(ours):.2f}x the baseline's speed"
             if "peak_bytes" in ours[0]:

@@ -49,6 +49,7 @@ class Stage(contextlib.ExitStack):
     def __init__(self, folder, baseline=None, only="", tunes=False):
         super().__init__()
         self.folder, self.digests, self.tunes = folder.resolve(), {}, tunes
+        self.trials = {}  # by label, whatever the section makes of them
         self.wants = re.compile(only).search
         self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
         # By the suffix of their labels: where a process is to find shardload.

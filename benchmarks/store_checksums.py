@@ -33,14 +33,16 @@ def run(stage, repeats):
 
     def once(store, checksum, checkout):
         there = source._replace(options=store.storage_options)
-        figures = trial(_load, there, {"checksum": checksum}, stage.digests[_NAME])
+        figures = trial(
+            _load, there, {"checksum": checksum}, stage.digests[_NAME], checkout=checkout
+        )
         return figures | store.take_counts()
 
     source = stage.source("https", _NAME)
     turns = {_OFF: functools.partial(once, stage.nginx, False)}
     for kind in ("CRC64NVME", "CRC32C", "CRC32"):
         turns[kind] = functools.partial(once, serving(kind), True)
-    trials = take_turns(stage, repeats, turns)
+    trials = take_turns(stage, repeats, turns, all_are_ours=True)
 
     def median(label, figure):
         return statistics.median(one[figure] for one in trials[label])
@@ -54,7 +56,7 @@ def run(stage, repeats):
             "CPU seconds": f"{median(label, 'cpu_s'):.2f}",
             "Requests": f"{median(label, 'requests'):.0f}",
         }
-        for label in trials
+        for label in turns
     ]
 
 

@@ -1,5 +1,6 @@
 """`stream` against `load`: 3 GB from the throttled store, each tensor dropped as it comes."""
 
+import functools
 import math
 import statistics
 import time
@@ -7,7 +8,7 @@ import time
 import torch
 
 from benchmarks import checkpoints
-from benchmarks.measuring import in_fresh_process, measure, warm_memory
+from benchmarks.measuring import in_fresh_process, measure, take_turns, warm_memory
 from benchmarks.sections import Section
 
 _GIGABYTES, _MIB = 3, 1 << 20
@@ -40,12 +41,14 @@ def _trial(call, uri, options):
 def _run(stage, repeats):
     if not (path := stage.bucket.folder / "3gb.pt").exists():
         in_fresh_process(_write, path)
-    trials = {"load": [], "stream": []}
-    for _ in range(repeats):
-        for call, done in trials.items():
-            stage.set_cache("https", path.name)
-            where = f"s3://bucket/{path.name}", stage.nginx.storage_options
-            done.append(in_fresh_process(_trial, call, *where))
+
+    def once(call, checkout):
+        stage.set_cache("https", path.name)
+        where = f"s3://bucket/{path.name}", stage.nginx.storage_options
+        return in_fresh_process(_trial, call, *where, checkout=checkout)
+
+    turns = {call: functools.partial(once, call) for call in ("load", "stream")}
+    trials = take_turns(stage, repeats, turns, all_are_ours=True)
     largest = 2 * max(map(math.prod, checkpoints.shapes_for(_GIGABYTES).values()))
 
     def median(call, figure):
@@ -60,7 +63,7 @@ def _run(stage, repeats):
             "Peak above idle": f"{median(call, 'peak_bytes') / _MIB:,.0f} MiB",
             "Less the largest tensor": f"{(median(call, 'peak_bytes') - largest) / _MIB:,.0f} MiB",
         }
-        for call in trials
+        for call in turns
     ]
 
 

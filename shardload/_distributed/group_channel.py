@@ -203,7 +203,8 @@ class GroupChannel(Channel):
             return step.result()
         except BaseException as raised:
             # This first waits for the step's end.
-            if self._is_known(step.exception()):
+            # After a restart the others go on, so they have yet to hear of an interruption.
+            if self._is_known(step.exception()) and not isinstance(step.exception(), Restart):
                 self._note_as_known(raised)
             raise
         finally:

@@ -56,7 +56,7 @@ class Checkpoint:
     ) -> None:
         self.options, self.channel, self.source, self.manifest = options, channel, source, manifest
         self._attempt = attempt
-        self._retries = source.retries + attempt.restarts.retries if attempt else 0
+        self._retries = source.retries + attempt.earlier_retries() if attempt else 0
 
     @cached_property
     def selected(self) -> Selected:
@@ -152,8 +152,12 @@ class Checkpoint:
 class _Attempt(ExitStack):
     def __init__(self, channel: Channel, restarts: Restarts) -> None:
         super().__init__()
-        self._channel, self.restarts = channel, restarts
+        self._channel, self._restarts = channel, restarts
         self._opened = 0
+
+    def earlier_retries(self) -> int:
+        """The restarts so far count for the first checkpoint that it opens."""
+        return self._restarts.retries if self._opened == 1 else 0
 
     def open(
         self,
@@ -163,7 +167,7 @@ class _Attempt(ExitStack):
     ) -> Checkpoint:
         """Rank 0 reads the manifest for all."""
         channel = self._channel
-        options = replace(options, reading=self.restarts.reading(options.reading))
+        options = replace(options, reading=self._restarts.reading(options.reading))
         source = self.enter_context(HeadStartSource(options.location, options.config))
         require_agreement(channel, options, same or {})
         if head_start and not options.reading.fresh:
@@ -174,7 +178,7 @@ class _Attempt(ExitStack):
                 return read_manifest(source, options.reading)
 
         manifest = channel.from_leader(read)
-        self.restarts.compare(self._opened, manifest)
+        self._restarts.compare(self._opened, manifest)
         self._opened += 1
         return Checkpoint(options, channel, source, manifest, self)
 

@@ -55,6 +55,11 @@ class Record(NamedTuple):
         return self.crc is not None or self.trailer_bytes > 0
 
     @property
+    def expected_crc(self) -> int | None:
+        """What its receipts add up to. They take in a trailer's CRC, which cancels the data's."""
+        return 0 if self.trailer_bytes else self.crc
+
+    @property
     def is_predicted(self) -> bool:
         """Its description was not read, so its header must be, whichever bytes are wanted."""
         return self.trailer_bytes > 0

@@ -29,8 +29,8 @@ class Check(NamedTuple):
 
 
 def record_check(record: Record, *, checksum: bool = True) -> Check:
-    expected = 0 if record.trailer_bytes else record.crc  # the reader adds a trailer's CRC in
-    return Check(record.file, 0, record.nbytes, RECORD_CRC, expected if checksum else None)
+    expected = record.expected_crc if checksum else None
+    return Check(record.file, 0, record.nbytes, RECORD_CRC, expected)
 
 
 class ObjectParts:

@@ -192,7 +192,11 @@ class Ledger:
             if index not in receipts.crossing and chunks == [(index, 0, record.nbytes)]:
                 receipt, is_checked = receipts.latest.get(chunks[0]), self._checksum
                 is_checked = is_checked and record.has_crc
-                if receipt and not receipt.flaw and not (is_checked and receipt.crc != record.crc):
+                if (
+                    receipt
+                    and not receipt.flaw
+                    and not (is_checked and receipt.crc != record.expected_crc)
+                ):
                     any_matched |= is_checked
                     continue
             checks[index] = record_check(record, checksum=self._checksum)
