@@ -6,7 +6,7 @@ import shutil
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
-from benchmarks import sharded
+from benchmarks import contenders, sharded
 from benchmarks.measuring import take_turns
 from benchmarks.sections import Section
 
@@ -16,6 +16,7 @@ _URI = "s3://bucket/dcp"
 def _ours(model, source):
     from shardload.dcp import Reader
 
+    contenders.shardload_load(source)  # imports s3fs, as making the peers' readers does
     reader = Reader(_URI, storage_options=source.options)
     return lambda: dcp.load(model.state_dict(), storage_reader=reader)
 
