@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardload._native.kernel_files import text_of
+
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -13,7 +15,7 @@ def free_memory_bytes(host_swap_bytes: int) -> float:
     free = math.inf
     for group in _groups("memory"):
         # Usage includes the page cache, which gives way. The first names are cgroup v2's.
-        stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+        stat = dict(line.split() for line in text_of(group / "memory.stat").splitlines())
         lists = ("active_file", "inactive_file")
         cached = sum(int(stat.get(f"total_{name}", stat.get(name, "0"))) for name in lists)
         memory = min(
@@ -26,13 +28,13 @@ def free_memory_bytes(host_swap_bytes: int) -> float:
     return free
 
 
-@functools.cache  # each file that is opened costs 5 ms beside a busy thread
+@functools.cache
 def cpu_limit() -> float:
     """In cores; infinite with no limit."""
     cores = math.inf
     for group in _groups("cpu"):
-        v1 = f"{_text(group / 'cpu.cfs_quota_us')} {_text(group / 'cpu.cfs_period_us')}"
-        quota, _, period = (_text(group / "cpu.max") or v1).partition(" ")
+        v1 = f"{text_of(group / 'cpu.cfs_quota_us')} {text_of(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (text_of(group / "cpu.max") or v1).partition(" ")
         if quota.isdecimal():
             cores = min(cores, int(quota) / int(period))
     return cores
@@ -40,7 +42,7 @@ def cpu_limit() -> float:
 
 def _groups(controller: str) -> Iterator[Path]:
     """Our group and those above it, any of which may hold the limit."""
-    for line in _text(MEMBERSHIP).splitlines():
+    for line in text_of(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             # Where only our own group is mounted, its limits are in the top folder.
@@ -50,12 +52,5 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _room(limit: Path, usage: Path) -> float:
-    most = _text(limit)
-    return max(0, int(most) - int(_text(usage) or 0)) if most.isdecimal() else math.inf
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    most = text_of(limit)
+    return max(0, int(most) - int(text_of(usage) or 0)) if most.isdecimal() else math.inf

@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 
-import psutil
 import torch
 
 from shardload._distributed import container
@@ -14,8 +13,7 @@ from shardload._types.work import NodeInfo
 
 
 def this_node() -> NodeInfo:
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return NodeInfo(socket.gethostname(), math.ceil(min(cores or 1, container.cpu_limit())))
 
 

@@ -1,6 +1,7 @@
 """HTTP requests whose bodies go from the socket straight into tensor memory."""
 
 import base64
+import encodings.idna  # noqa: F401 - or the first request would wait for this import
 import http.client
 import ssl
 import threading
