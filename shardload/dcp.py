@@ -13,7 +13,7 @@ from torch.futures import Future
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from shardload._hosts.dcp.catalog import Catalog, read_catalog
 from shardload._hosts.dcp.plan_executor import PlanExecutor
 from shardload._read.progress import ProgressOption

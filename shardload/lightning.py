@@ -8,7 +8,7 @@ from shardload._api.options import Checksum, StorageOptions, Uri, load_options
 from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from shardload._read.checkpoint import run
 from shardload._read.progress import ProgressOption
 from shardload._read.report import Report

@@ -18,7 +18,7 @@ from shardload._base.config import Config
 from shardload._base.errors import UnsupportedFormatError
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from shardload._hosts.transformers import pretrained_folder
 from shardload._hosts.transformers.pending import Feed, PendingTensor
 from shardload._model.hugging_face.conversions import OLDEST_TRANSFORMERS

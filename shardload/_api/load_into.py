@@ -9,7 +9,7 @@ import torch
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._distributed.devices import Device
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from shardload._memory.cache import TensorCache
 from shardload._model.changes import Changes
 from shardload._model.layout import accelerator_of

@@ -7,8 +7,8 @@ import torch
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
 from shardload._distributed.devices import Device
-from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
+from shardload._distributed.process_groups import channel_for
 from shardload._memory.cache import TensorCache
 from shardload._planning.selection import Globs
 from shardload._planning.splits import Split, check_split

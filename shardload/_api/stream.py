@@ -12,8 +12,8 @@ from shardload._base.config import Config
 from shardload._base.errors import WorldError
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import Device
-from shardload._distributed.group_channel import channel_for
 from shardload._distributed.node import this_device
+from shardload._distributed.process_groups import channel_for
 from shardload._planning.selection import Globs, Selected
 from shardload._read.checkpoint import Checkpoint
 from shardload._read.options import LoadOptions

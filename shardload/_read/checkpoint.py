@@ -85,11 +85,11 @@ class Checkpoint:
         """Hold a tree against the allow-list, unless the caller has opted out of it."""
         manifest = self.manifest
         if not manifest.all_is_allowed and (refusal := refusal_of(manifest.uri, built)):
+            if manifest.part_of:
+                whole = f"{manifest.uri} is {manifest.part_of}"
+                refusal = UnsafeCheckpointError(f"{whole}. On its own: {refusal}")
             with doubting(self.source):
-                whole = f"{manifest.uri} is {manifest.part_of}. On its own: " * bool(
-                    manifest.part_of
-                )
-                raise UnsafeCheckpointError(f"{whole}{refusal}")
+                raise refusal
 
     def resolver(self, built: Any, unpickler: Any = pickle.Unpickler) -> Resolver:
         """For building nodes of `built`. Get it before reading, since it may refuse them."""

@@ -9,7 +9,6 @@ from shardload._base import torch_internals
 from shardload._base.errors import ShardloadError, UnsupportedFormatError, damaged
 from shardload._base.pausing import gc_paused
 from shardload._base.text import printable
-from shardload._rebuild.bounds import stays_in_bounds
 from shardload._rebuild.resolver import Resolver
 from shardload._types import tree
 from shardload._types.recursion import Recursive, evaluate
@@ -17,6 +16,8 @@ from shardload._types.tree import Call, Dense, Global, Tiled, View
 from shardload._types.work import Slot
 
 _UNBUILT = object()
+_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+_BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
 class Builder:
@@ -130,7 +131,7 @@ class Builder:
         else:
             made = func.__new__(func, *args, **keywords) if call.is_new else func(*args)
         self._made[id(call)] = made
-        if call.path in (tree.SPARSE, tree.NESTED) and not stays_in_bounds(made):
+        if call.path in (tree.SPARSE, tree.NESTED) and not _stays_in_bounds(made):
             raise damaged(self._resolver.name, "a sparse or nested tensor points outside itself")
         if call.elements:
             elements = yield from self._build_all(call.elements)
@@ -158,3 +159,38 @@ def _set_state(instance: Any, state: Any) -> None:
         instance.__dict__.update(fields)
     for name, value in (slots or {}).items():
         setattr(instance, name, value)
+
+
+def _stays_in_bounds(tensor: torch.Tensor) -> bool:
+    """Sparse and nested tensors keep positions in their data. Torch trusts them; we do not."""
+    if tensor.is_meta:
+        return True
+    if tensor.is_nested:
+        sizes, strides, offsets = (t.double() for t in torch_internals.nested_layout(tensor))
+        if sizes.dim() < 2:
+            return True
+        last = offsets + ((sizes - 1) * strides).sum(1)
+        room = tensor.untyped_storage().nbytes() // tensor.element_size()
+        positive = all(_within(t, float("inf")) for t in (sizes, strides, offsets))
+        return positive and _within(last[sizes.prod(1) > 0], room)
+    if tensor.layout == torch.sparse_coo:
+        indices = torch_internals.coo_indices(tensor)
+        return all(_within(row, size) for row, size in zip(indices, tensor.shape, strict=False))
+    by_row = tensor.layout in _BY_ROW
+    starts = tensor.crow_indices() if by_row else tensor.ccol_indices()
+    indices = tensor.col_indices() if by_row else tensor.row_indices()
+    batch, values = starts.dim() - 1, tensor.values()
+    block = values.shape[batch + 1 : batch + 3] if tensor.layout in _BLOCKED else (1, 1)
+    rows, columns = (n // b for n, b in zip(tensor.shape[batch : batch + 2], block, strict=True))
+    lines, width = (rows, columns) if by_row else (columns, rows)
+    return (
+        starts.shape[-1] == lines + 1
+        and indices.shape == values.shape[: batch + 1]
+        and _within(starts, indices.shape[-1] + 1)
+        and _within(starts.diff(), float("inf"))
+        and _within(indices, width)
+    )
+
+
+def _within(positions: torch.Tensor, stop: float) -> bool:
+    return not positions.numel() or (positions.min().item() >= 0 and positions.max().item() < stop)

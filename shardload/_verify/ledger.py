@@ -6,7 +6,7 @@ be the link's.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy
@@ -190,14 +190,10 @@ class Ledger:
         for index in sorted(receipts.crossing | receipts.planned.keys()):
             record, chunks = self._records[index], receipts.planned.get(index)
             if index not in receipts.crossing and chunks == [(index, 0, record.nbytes)]:
-                receipt, is_checked = receipts.latest.get(chunks[0]), self._checksum
-                is_checked = is_checked and record.has_crc
-                if (
-                    receipt
-                    and not receipt.flaw
-                    and not (is_checked and receipt.crc != record.expected_crc)
-                ):
-                    any_matched |= is_checked
+                receipt = receipts.latest.get(chunks[0])
+                expected = record.expected_crc if self._checksum else None
+                if receipt and not receipt.flaw and expected in (None, receipt.crc):
+                    any_matched |= expected is not None
                     continue
             checks[index] = record_check(record, checksum=self._checksum)
             entries[index] = [
@@ -233,9 +229,8 @@ class Ledger:
     ) -> None:
         if any_matched or not matched.isdisjoint(checks):
             self.findings.add_verified(OWN_CRCS)
-        for file in {
-            c.file for n, c in checks.items() if n not in matched and c.expected is not None
-        }:
+        unmatched = (check for number, check in checks.items() if number not in matched)
+        for file in {check.file for check in unmatched if check.expected is not None}:
             self.findings.add_partial(self._manifest.files[file].name, "a record's CRC-32")
 
     def _close_parts(
@@ -258,10 +253,10 @@ class Ledger:
 
     def _wanted_by_any(self, numbers: list[int]) -> set[int]:
         """The parts in which some rank wants tensor data."""
+        if not numbers:
+            return set()
         own = numpy.array([number in self._wanted for number in numbers], numpy.int8)
-        wanted = {
-            numbers[at] for at in numpy.flatnonzero(self._channel.maximum(own) if numbers else own)
-        }
+        wanted = set(compress(numbers, self._channel.maximum(own)))
         self._wanted_files.update(self.parts.checks[number].file for number in wanted)
         return wanted
 

@@ -10,7 +10,7 @@ import torch
 import shardload
 from shardload import Config
 from shardload._distributed import links
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 
 SAVED = {f"t{n}": torch.arange(3000.0).view(60, 50) + n for n in range(4)}

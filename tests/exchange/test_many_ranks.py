@@ -10,8 +10,8 @@ import torch
 import shardload
 from shardload import Config
 from shardload._api.options import load_options
-from shardload._distributed import group_channel
-from shardload._distributed.group_channel import channel_for, device_of_group
+from shardload._distributed import group_channel, process_groups
+from shardload._distributed.process_groups import channel_for, device_of_group
 from shardload._read.checkpoint import run
 from shardload._types.geometry import Box
 from shardload._types.mesh_cuts import Cut, count, held_runs, placed_boxes
@@ -210,7 +210,7 @@ def test_replicas_may_differ_in_their_filters_and_settings(path):
 
 
 def test_a_gpu_groups_device_is_its_own_then_the_callers_then_a_guess(monkeypatch):
-    monkeypatch.setattr(group_channel, "this_device", lambda _, device: f"asked for {device}")
+    monkeypatch.setattr(process_groups, "this_device", lambda _, device: f"asked for {device}")
     bound = torch.device("cuda:3")
     assert device_of_group("cuda", bound, "cuda:1") == bound
     assert device_of_group("cuda", None, torch.device("cuda:1")) == "asked for cuda:1"

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import shardload
 import shardload.dcp
-from shardload._distributed import group_channel
+from shardload._distributed import group_channel, process_groups
 from tests.support.cases import flip, save
 from tests.support.compare import raw
 from tests.support.late_copies import like_a_gpu
@@ -66,7 +66,7 @@ def on_ranks(request, device):
 def as_a_rank(function, device, *arguments):
     # A group of one rank would get no group channel, and one GPU would then never use NCCL.
     never_alone = types.SimpleNamespace(**vars(dist) | {"get_world_size": lambda group: 2})
-    with like_a_gpu(device), mock.patch.object(group_channel, "dist", never_alone):
+    with like_a_gpu(device), mock.patch.object(process_groups, "dist", never_alone):
         return function(device, *arguments)
 
 
@@ -97,7 +97,7 @@ def assert_exchanged(report, path):
 
 
 def trade(device):
-    channel = group_channel.channel_for(None, device)
+    channel = process_groups.channel_for(None, device)
     assert isinstance(channel, group_channel.GroupChannel)
     assert channel.device.type == ("cpu" if dist.get_backend() == "gloo" else device)
     rank, size = channel.rank, channel.size

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardload
-from shardload._planning.footprints import Footprints
-from shardload._planning.plan import requests_by_rank
+from shardload._planning.plan import Footprints, requests_by_rank
 from shardload._planning.ranges import merged, ranges_of
 from shardload._planning.selection import Selection, select
 from shardload._planning.splits import Assignment, share_of

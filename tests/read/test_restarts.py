@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardload
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from shardload._types.restart import Restart
 from tests.support.cases import flip, save
 from tests.support.compare import raw

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from shardload._distributed import group_channel, links
+from shardload._distributed import links, process_groups
 
 _TIMEOUT_S = 120
 _this_thread = threading.local()
@@ -99,12 +99,12 @@ def outcomes_of_ranks(size, function):
 
     with (
         mock.patch.object(links, "_receive_exactly", watched),
-        mock.patch.object(group_channel, "dist", SimpleNamespace(**vars(dist) | as_a_group)),
+        mock.patch.object(process_groups, "dist", SimpleNamespace(**vars(dist) | as_a_group)),
         ThreadPoolExecutor(size) as pool,
     ):
         futures = [pool.submit(function, group) for group in groups]
         outcomes = [future.exception() or future.result() for future in futures]
-    for path in filter(None, map(group_channel._paths.get, groups)):
+    for path in filter(None, map(process_groups._paths.get, groups)):
         path.close()
         path.thread.close()
     return outcomes

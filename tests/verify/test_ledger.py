@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardload
 from shardload._distributed.channel import Channel
-from shardload._distributed.group_channel import channel_for
+from shardload._distributed.process_groups import channel_for
 from shardload._formats.manifest_builder import ParseOptions
 from shardload._types.work import Chunk, Receipt
 from shardload._verify.ledger import Ledger
