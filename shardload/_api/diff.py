@@ -10,7 +10,7 @@ from shardload._api.options import StorageOptions, Uri, options_for_values
 from shardload._base.config import Config
 from shardload._diff import block_diff, pairing
 from shardload._diff.block_diff import Part, Side, ValueDiff
-from shardload._diff.extras import extras_of, paired
+from shardload._diff.extras import attributes_of, extras_of, paired
 from shardload._distributed.channel import Channel
 from shardload._planning.selection import Globs, Selection, can_cast
 from shardload._read import bare_values
@@ -44,7 +44,7 @@ class DiffResult:
     Attributes:
         a: The file or folder that the first argument stood for.
         b: The same, for the second.
-        equal: Whether nothing that was compared differs.
+        equal: Whether the two hold the same tensors. Other values have no say.
         same: How many tensors are equal.
         only_in_a: The tensors that `b` lacks.
         only_in_b: The tensors that `a` lacks.
@@ -138,9 +138,10 @@ def _compare(left: Side, right: Side, selection: Selection) -> DiffResult:
     ]
     # An export holds nothing but tensors, and is still the same checkpoint.
     unequal, not_compared = (unequal, []) if all(extras) else ([], unequal)
+    attributes = _attributes(left, ours) | _attributes(right, theirs)
     return DiffResult(
         *uris,
-        equal=not (only_a or only_b or different or unequal),
+        equal=not (only_a or only_b or different or attributes.intersection(unequal)),
         same=len(in_a) - len(only_a) - len(different),
         only_in_a=only_a,
         only_in_b=only_b,
@@ -151,6 +152,12 @@ def _compare(left: Side, right: Side, selection: Selection) -> DiffResult:
         part_of=(left.manifest.part_of, right.manifest.part_of),
         checksums=(left.checksum, right.checksum),
     )
+
+
+def _attributes(side: Side, chosen: pairing.Chosen) -> set[str]:
+    """The compared values that were set on a tensor, such as its scale, and so belong to it."""
+    saved = {name for info in side.manifest.tensors.values() for name in attributes_of(info)}
+    return {name for name, saved_name in chosen.extras.items() if saved_name in saved}
 
 
 def _tensors(side: Side, chosen: pairing.Chosen) -> dict[str, TensorInfo]:

@@ -11,17 +11,14 @@ def show(found: dict[str, Any]) -> None:
     lines = [f"only in A: {quoted(name)}" for name in found["only_in_a"]]
     lines += (f"only in B: {quoted(name)}" for name in found["only_in_b"])
     lines += (f"{quoted(c['name'])}: {'; '.join(_phrases(c))}" for c in found["different"])
-    lines += (
-        f"{quoted(name)}, which is not a tensor, differs" for name in found["extra_different"]
-    )
     if found["renamed"]:
         lines.append(f"the prefixes were applied to {' and '.join(found['renamed']).upper()}")
     counts = [f"{found['same']} tensors equal", f"{len(found['different'])} different"]
     counts += f"{len(found['only_in_a'])} only in A", f"{len(found['only_in_b'])} only in B"
-    if others := len(found["extra_different"]):
-        counts.append(f"{others} other value{'s' * (others > 1)} different")
     lines.append(f"all {counts[0]}" if found["equal"] else ", ".join(counts))
     print(*map(printable, lines), sep="\n")
+    if others := found["extra_different"]:
+        print(f"note: values that are not tensors differ: {listed(others)}", file=sys.stderr)
     if skipped := found["extra_not_compared"]:
         note = f"note: only one has values besides tensors, so {listed(skipped)} were not compared"
         print(note, file=sys.stderr)

@@ -394,7 +394,7 @@ def as_bits(number, dtype):
 
 
 ONE, TWO = torch.ones(2), torch.full((2,), 2.0)
-UNEQUAL = {
+OTHER_VALUES = {
     "a step": (3, 4),
     "a type": (1, True),
     "text": ("1.0", 1.0),
@@ -404,6 +404,8 @@ UNEQUAL = {
     "one of two with the same name": ({"a.b": 1, "a": {"b": 1}}, {"a.b": 2, "a": {"b": 1}}),
     "a key": ({(1,): 0}, {(2,): 0}),
     "an object": (argparse.Namespace(lr=1), argparse.Namespace(lr=2)),
+}
+UNEQUAL = {
     "an object's text": (argparse.Namespace(t=ONE, x=None), argparse.Namespace(t=ONE, x="None")),
     "an object's ties": tuple(argparse.Namespace(a=ONE, b=TWO, c=c) for c in (ONE, TWO)),
     "an attribute": (tagged(scale=0.5), tagged(scale=0.25)),
@@ -411,6 +413,18 @@ UNEQUAL = {
     "an element's sign": (torch.zeros(1), -torch.zeros(1)),
     "a NaN": (torch.tensor(torch.nan), torch.tensor(1.0)),
 }
+
+
+@pytest.mark.parametrize("what", OTHER_VALUES)
+def test_other_values_that_differ_are_named_but_only_tensors_decide(what, saved):
+    a, b = (
+        saved(f"{at}.pt", {"weight": ONE, "epoch": 1, "x": value})
+        for at, value in enumerate(OTHER_VALUES[what])
+    )
+    done, found = run("diff", a, b), shardload.diff(b, a)
+    assert (done.exit_code, found.equal, len(found.extra_different)) == (0, True, 1)
+    assert "values that are not tensors differ: 'x" in done.stderr
+    assert shardload.diff(a, a).extra_different == []
 
 
 @pytest.mark.parametrize("what", UNEQUAL)
@@ -435,7 +449,7 @@ def test_other_values_are_equal_whatever_their_order_or_format(saved, tmp_path):
     state = {"w": ONE, "state": {0: {"m": TWO}}, "groups": groups, "args": {"a": 1, "b": {1, 9}}}
     dcp = samples.write("dcp", tmp_path / "dcp", state)
     found = shardload.diff(dcp, saved("x.pt", state | {"args": {"b": {9, 1}, "a": 1}}))
-    assert (found.equal, found.extra_not_compared) == (True, [])
+    assert (found.equal, found.extra_different, found.extra_not_compared) == (True, [], [])
     state["itself"] = state
     assert shardload.diff(saved("a.pt", state), saved("b.pt", state)).equal
 
