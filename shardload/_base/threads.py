@@ -24,7 +24,7 @@ class ThreadPool:
         self._tasks: deque[_Task] = deque()
         self._workers: list[threading.Thread] = []
         self._sleepers: list[SimpleQueue[None]] = []
-        self._unfinished = 0
+        self._unfinished = self._spare = 0
         self._is_closed = False
         self._lock = threading.Lock()
         # So that `submit` never waits for a thread to start.
@@ -38,7 +38,7 @@ class ThreadPool:
                 raise RuntimeError("the pool is closed")
             self._tasks.append((future, task))
             self._unfinished += 1
-            if self._sleepers:
+            if self._sleepers and self._awake < self.limit:
                 self._sleepers.pop().put(None)
             elif len(self._workers) < self.limit:
                 self._needs_workers.put(True)
@@ -46,6 +46,15 @@ class ThreadPool:
                 self._starter = threading.Thread(None, self._start_workers, self._name, daemon=True)
                 self._starter.start()
         return future
+
+    def start_all(self, first: Callable[[], T]) -> Future[T]:
+        """Submit a task, and start `limit` threads for those to come. The limit may then fall."""
+        self._spare = self.limit
+        return self.submit(first)
+
+    @property
+    def _awake(self) -> int:
+        return len(self._workers) - len(self._sleepers)
 
     def _start_workers(self) -> None:
         while self._needs_workers.get():
@@ -56,7 +65,8 @@ class ThreadPool:
 
     def _start_worker(self) -> bool:
         with self._lock:
-            if self._is_closed or len(self._workers) >= min(self.limit, self._unfinished):
+            wanted = min(self.limit, max(self._unfinished, self._spare))
+            if self._is_closed or len(self._workers) >= wanted:
                 return False
             worker = threading.Thread(target=self._work, name=self._name, daemon=True)
             self._workers.append(worker)
@@ -79,7 +89,8 @@ class ThreadPool:
         with self._lock:
             if self._is_closed:
                 return False
-            if not (next_task := self._tasks.popleft() if self._tasks else None):
+            may_run = self._tasks and self._awake <= self.limit
+            if not (next_task := self._tasks.popleft() if may_run else None):
                 self._sleepers.append(alarm)
         if next_task is None:
             alarm.get()

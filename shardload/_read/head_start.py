@@ -1,12 +1,13 @@
-"""Opens connections and faults in memory while the manifest is still being read."""
+"""Starts threads, opens connections and faults in memory while the manifest is still being read."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
 
 from shardload._base.config import MIB, Config
-from shardload._base.threads import join
+from shardload._base.threads import ThreadPool, join
 from shardload._distributed.devices import CPU
 from shardload._distributed.node import this_node
 from shardload._memory.allocator import free_bytes
@@ -33,6 +34,7 @@ class HeadStartSource(Source):
         self._on_large_file: Callable[[int], None] | None = None
         self._reserve: Arena | None = None
         self._reserver: threading.Thread | None = None
+        self._readers: ThreadPool | None = None
         self._has_begun = threading.Lock()
 
     def expect_load(
@@ -49,7 +51,9 @@ class HeadStartSource(Source):
             if self._connects:
                 cores, is_encrypted = this_node().cores, self.store.is_encrypted
                 count = tuning.connections(cores, 1, found, is_encrypted=is_encrypted)
-                self.store.warm_up(min(self.config.concurrency or count, file.size // MIB))
+                count = min(self.config.concurrency or count, file.size // MIB)
+                self._readers = ThreadPool(max(1, count), "shardload-reader")
+                self._readers.start_all(functools.partial(self.store.warm_up, count))
             if self._on_large_file:
                 self._on_large_file(file.size)
         return file, head
@@ -73,6 +77,13 @@ class HeadStartSource(Source):
         reserve, self._reserve = self._reserve, None
         return reserve
 
+    def take_readers(self, limit: int) -> ThreadPool:
+        """The caller closes it."""
+        pool, self._readers = self._readers or ThreadPool(limit, "shardload-reader"), None
+        pool.limit = limit
+        return pool
+
     def __exit__(self, *details: object) -> None:
         self.take_reserve()
+        self.take_readers(0).close()
         super().__exit__(*details)

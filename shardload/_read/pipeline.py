@@ -22,15 +22,15 @@ class Pipeline:
     """Reads run in the order of `submit`, whatever the calling thread does. Always `close`."""
 
     def __init__(
-        self, context: ReadContext, devices: Iterable[torch.device], concurrency: int
+        self, context: ReadContext, devices: Iterable[torch.device], pool: ThreadPool
     ) -> None:
         self._context = context
-        self._concurrency = concurrency
+        self._concurrency = pool.limit
         self._pending: set[Future[Any]] = set()
         self._scanning: ThreadPool | None = None
         self.placer = Placer(devices, context.source.config.staging_bytes)
         self.traces: list[ReadTrace] = []
-        self._pool = ThreadPool(concurrency, "shardload-reader")
+        self._pool = pool
 
     def widen(self, concurrency: int) -> None:
         self._pool.limit = max(self._pool.limit, concurrency)

@@ -23,12 +23,13 @@ from shardload._planning import tuning
 from shardload._planning.ranges import Ranges, merged, ranges_of
 from shardload._planning.read_strategy import Census, ReadStrategy, RecordTable
 from shardload._planning.requests import RequestPlanner, Requests
+from shardload._read.head_start import HeadStartSource
 from shardload._read.options import LoadOptions
 from shardload._read.pipeline import Pipeline
 from shardload._read.progress import Progress
 from shardload._read.reader import ReadContext
 from shardload._read.report import RankReport, Report, make_report, total_of
-from shardload._storage.source import Interrupted, Source
+from shardload._storage.source import Interrupted
 from shardload._types.manifest import Manifest
 from shardload._types.work import NOWHERE, Chunk, ReadItem, ReadTrace
 from shardload._verify.findings import Findings
@@ -64,7 +65,7 @@ class Session(ExitStack):
     def __init__(
         self,
         options: LoadOptions,
-        source: Source,
+        source: HeadStartSource,
         manifest: Manifest,
         devices: Iterable[torch.device],
         earlier_retries: int = 0,
@@ -111,7 +112,8 @@ class Session(ExitStack):
         self._conditions = tuning.Conditions(manifest.store.latency_s, is_cached)
         checksum, stored = options.reading.checksum, self._ledger.parts.stored
         context = ReadContext(source, manifest.files, manifest.records, checksum, stored)
-        self._pipeline = Pipeline(context, self._devices, self._threads(self._conditions))
+        readers = source.take_readers(self._threads(self._conditions))
+        self._pipeline = Pipeline(context, self._devices, readers)
         self.callback(self._pipeline.close)
 
     def _expect(self, nbytes: int) -> None:

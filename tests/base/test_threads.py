@@ -1,10 +1,12 @@
 import gc
 import threading
+import time
 import weakref
 from contextlib import closing
 
 import pytest
 
+from integration.support.workers import wait_until
 from shardload._base.threads import ThreadPool
 
 pytestmark = pytest.mark.timeout(60)
@@ -65,3 +67,20 @@ def test_work_gets_done_when_no_more_threads_can_start(monkeypatch):
     with closing(ThreadPool(4, "pool")) as pool:
         monkeypatch.setattr(threading.Thread, "start", start_one_only)
         assert [pool.submit(lambda n=n: n).result() for n in range(5)] == [*range(5)]
+
+
+def test_threads_that_were_started_ahead_keep_to_a_lower_limit():
+    def task():
+        running.append(1)
+        counts.append(len(running))
+        time.sleep(0.002)
+        running.pop()
+
+    pool, running, counts = ThreadPool(12, "shardload-test"), [], []
+    pool.start_all(lambda: None).result()
+    wait_until(lambda: len(pool._sleepers) == 12)
+    pool.limit = 3
+    for future in [pool.submit(task) for _ in range(60)]:
+        future.result()
+    pool.close()
+    assert (len(counts), max(counts) <= 3) == (60, True)
