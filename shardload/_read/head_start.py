@@ -85,5 +85,6 @@ class HeadStartSource(Source):
 
     def __exit__(self, *details: object) -> None:
         self.take_reserve()
-        self.take_readers(0).close()
+        if self._readers:
+            self._readers.close()
         super().__exit__(*details)

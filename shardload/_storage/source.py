@@ -53,11 +53,13 @@ class Source:
     def stat(
         self, path: str, head_bytes: int, *, for_checksum: bool = False, fresh: bool = False
     ) -> tuple[File, bytes]:
-        head_bytes += next(_EXTRA_BYTES) if fresh else 0
+        asked = head_bytes + (next(_EXTRA_BYTES) if fresh else 0)
         stat = self.store.stat_for_checksum if for_checksum else self.store.stat
-        return self.attempt(
-            self.store.name(path), lambda patience_s: stat(path, head_bytes, patience_s)
+        file, head = self.attempt(
+            self.store.name(path), lambda patience_s: stat(path, asked, patience_s)
         )
+        # Kept, the extra bytes would move the next range as far as its own move it back.
+        return file, head[:head_bytes] if fresh else head
 
     def checksum(self, file: File) -> StoredChecksum:
         """The store's checksum of this version of the object, or else NoChecksum."""

@@ -12,6 +12,7 @@ import shardload
 from shardload import Config
 from shardload._read import checkpoint
 from shardload._storage.source import RangeReader
+from tests.support.bucket import patient
 from tests.support.cases import flip, save
 from tests.support.compare import assert_same, raw
 
@@ -126,3 +127,17 @@ def test_a_deflated_record_that_ends_early_is_damage_even_without_checksums():
             archive.getinfo(name).file_size = plain.getinfo(name).file_size
     with pytest.raises(shardload.CorruptCheckpointError, match=r"'b'"):
         shardload.load(io.BytesIO(packed.getvalue()), checksum=False)
+
+
+def test_no_two_readings_of_a_manifest_ask_for_the_same_range(bucket, spoil):
+    def differently(_, buffer):
+        if (at := bytes(buffer).find(b"t2999")) >= 0:
+            buffer[at] = next(counter)
+
+    bucket.put("x.pt", {f"t{n}": torch.ones(1) for n in range(3000)})
+    counter, ranges = itertools.count(1), []
+    bucket.intercept = lambda request: ranges.append(request.headers["Range"])
+    spoil(differently)
+    with pytest.raises(shardload.CorruptCheckpointError):
+        shardload.inspect(**bucket.at("x.pt", "http"), config=patient(retries=4))
+    assert len(set(ranges)) == len(ranges) >= 10
