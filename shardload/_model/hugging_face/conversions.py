@@ -6,7 +6,7 @@ This runs the model's own conversions, on tensors that only say where their valu
 import copy
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,21 +48,14 @@ def converted(
 ) -> dict[str, Any] | None:
     """`entries` as `from_pretrained` would see them. None if they are the model's state dict."""
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    with _without_fsdp_classes(model):
-        transforms = get_model_conversion_mapping(model)
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     own = {canonical(key): tensor for key, tensor in names.tensors.items()}
-    prefix = model.base_model_prefix
+    converters, key_of = renaming_of(model, own)
+    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
 
     targets: dict[str, tuple[str, str | None]] = {}
     for name in sorted(infos, key=loading.dot_natural_key):
-        found = loading.rename_source_key(canonical(name), renamings, converters, prefix, own)
-        if found[0] not in own:
-            found = loading.rename_source_key(canonical(name), [], [], prefix, own)
+        found = key_of(canonical(name))
         if found[0] in own:
             targets[name] = found
     # Some conversions keep the name, so where none is new, only the file's can tell.
@@ -136,3 +129,23 @@ def _without_fsdp_classes(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, kind in sharded:
             module.__class__ = kind
+
+
+def renaming_of(
+    model: Any, own: dict[str, Any]
+) -> tuple[list[Any], Callable[[str], tuple[str, str | None]]]:
+    """The model's converters, and from a saved name to its key and its converter's pattern."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    with _without_fsdp_classes(model):
+        transforms = get_model_conversion_mapping(model)
+    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
+    prefix = model.base_model_prefix
+
+    def key_of(name: str) -> tuple[str, str | None]:
+        found = loading.rename_source_key(name, renamings, converters, prefix, own)
+        return found if found[0] in own else loading.rename_source_key(name, [], [], prefix, own)
+
+    return converters, key_of

@@ -8,7 +8,7 @@ import torch
 
 from shardload._base import hosts
 from shardload._base.text import printable, quoted
-from shardload._model.hugging_face.conversions import OLDEST_TRANSFORMERS
+from shardload._model.hugging_face.conversions import OLDEST_TRANSFORMERS, renaming_of
 
 
 class UnknownModel(Exception):
@@ -34,20 +34,15 @@ def needs_float32(
 
 def _ask(config: bytes, names: Iterable[str], dtype: torch.dtype) -> dict[str, bool]:
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
     model = _on_meta(json.loads(config), dtype)
-    transforms = get_model_conversion_mapping(model)
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-    own, prefix = model.state_dict(), model.base_model_prefix
+    own = model.state_dict()
+    _, key_of = renaming_of(model, own)
     globs = list(model._get_dtype_plan(dtype))
     kept = loading.build_glob_alternation(globs)[0]
     found = {}
     for name in names:
-        key = loading.rename_source_key(name, renamings, converters, prefix, own)[0]
-        if key not in own:
-            key = loading.rename_source_key(name, [], [], prefix, own)[0]
+        key, _ = key_of(name)
         if globs and kept.search(key):
             found[name] = True
         elif key in own:
