@@ -79,6 +79,24 @@ def test_a_bit_flipped_in_the_directory_is_not_blamed_on_the_file(seed, bucket):
     assert_same(load(bucket, "http", retries=20)[0], saved)
 
 
+def test_two_flips_that_give_the_same_error_are_not_blamed_on_the_file(bucket, monkeypatch):
+    saved = {f"t{n}": torch.full((3,), n) for n in range(600)}
+    data = save(saved)
+    bucket.put("x.pt", data)
+    signature = data.rindex(b"PK\1\2")
+    places = [signature, signature + 1]
+
+    def send_flipped(handler, file, start, stop, fault):
+        body = bytearray(os.pread(file, stop - start, start))
+        if places and start <= places[0] < stop:
+            body[places.pop(0) - start] ^= 1
+        handler.wfile.write(body)
+
+    monkeypatch.setattr(bucket.RequestHandlerClass, "_send_body", send_flipped)
+    assert_same(load(bucket, "http")[0], saved)
+    assert not places
+
+
 def test_a_cut_body_resumes_where_it_stopped(bucket, saved):
     bucket.faults = {"cut": 0.5}
     load(bucket, chunk_bytes="2MiB", retries=20, **PATIENT)

@@ -34,7 +34,7 @@ def doubting(source: Source) -> Iterator[None]:
     except _BAD_CONTENT as error:
         if source.store.is_local:
             raise
-        raise Restart(error) from None
+        raise Restart(error, crcs=source.crcs.copy()) from None
 
 
 class Restarts:
@@ -68,8 +68,7 @@ class Restarts:
                 raise error
 
     def _allows(self, restart: Restart) -> bool:
-        said = (str(earlier.error) for earlier in self._earlier)
-        is_confirmed = not restart.is_misread and str(restart.error) in said
+        is_confirmed = not restart.is_misread and any(map(restart.repeats, self._earlier))
         if not restart.is_mispredicted and (is_confirmed or self.retries == self._most):
             return False
         self._earlier.append(restart)

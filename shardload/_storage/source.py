@@ -9,6 +9,8 @@ from collections.abc import Callable
 from threading import Event, Lock
 from typing import Self, TypeVar
 
+from zlib_ng import zlib_ng
+
 from shardload._base.config import MIB, Config
 from shardload._base.errors import IncompleteLoadError
 from shardload._storage.location import Location
@@ -38,6 +40,8 @@ class Source:
         self.location, self.config = location, config
         self.bytes_read = self.requests = self.retries = 0
         self.latency_s = math.inf  # of the quickest answer so far
+        # By path and range, of what `stat` and `read` gave. They tell two readings apart.
+        self.crcs: dict[tuple[str, int, int], int] = {}
         self._lock = Lock()
         self._interrupted = Event()
         self._seconds_per_mib: float | None = None
@@ -59,7 +63,9 @@ class Source:
             self.store.name(path), lambda patience_s: stat(path, asked, patience_s)
         )
         # Kept, the extra bytes would move the next range as far as its own move it back.
-        return file, head[:head_bytes] if fresh else head
+        head = head[:head_bytes] if fresh else head
+        self.crcs[path, 0, len(head)] = zlib_ng.crc32(head)
+        return file, head
 
     def checksum(self, file: File) -> StoredChecksum:
         """The store's checksum of this version of the object, or else NoChecksum."""
@@ -85,6 +91,7 @@ class Source:
             for at in range(0, len(data), MIB):
                 stream.fill(memoryview(data)[at : at + MIB])
             stream.skip_to(stream.stop)
+        self.crcs[file.path, start, stop] = zlib_ng.crc32(data)
         return data
 
     def interrupt(self) -> None:

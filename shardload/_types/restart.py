@@ -1,7 +1,8 @@
 """The one signal to start a load again, from the reading of its manifest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 from shardload._base.errors import ShardloadError
 from shardload._types.checksum import ObjectCheck, ObjectPart
@@ -17,6 +18,7 @@ class Restart(Exception):
             is the file's.
         parts: The same, for parts of objects and their store's checksums.
         is_misread: The manifest is known to be wrong, and tensors may have been read by it.
+        crcs: Of each range that was read of a description that makes no sense.
     """
 
     def __init__(
@@ -25,9 +27,16 @@ class Restart(Exception):
         records: Sequence[Record] = (),
         parts: Sequence[ObjectPart] = (),
         is_misread: bool = False,
+        crcs: Mapping[Any, int] | None = None,
     ) -> None:
-        super().__init__(error, records, parts, is_misread)
+        super().__init__(error, records, parts, is_misread, crcs)
         self.error, self.records, self.parts, self.is_misread = error, records, parts, is_misread
+        self.crcs = crcs or {}
+
+    def repeats(self, earlier: "Restart") -> bool:
+        """The words alone would not show it: two flipped bits can have the same effect."""
+        are_alike = all(earlier.crcs.get(span, crc) == crc for span, crc in self.crcs.items())
+        return are_alike and str(self.error) == str(earlier.error)
 
     def is_confirmed_by(self, manifest: Manifest) -> bool:
         checks = (c for c in manifest.object_checks.values() if isinstance(c, ObjectCheck))
