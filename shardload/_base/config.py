@@ -12,7 +12,7 @@ from shardload._base.text import nearest, parse_size, printable, quoted
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-_AUTOMATIC = {"chunk_bytes", "concurrency"}
+_AUTOMATIC = {"chunk_bytes", "concurrency", "cache_bytes"}
 _FRACTIONAL = {"timeout_s", "stall_s", "world_timeout_s", "worker_timeout_s", "worker_cpus"}
 _LEAST = {
     "chunk_bytes": 16,  # the widest element
@@ -38,6 +38,10 @@ class Config:
     # How far a stream reads ahead: two waves of requests for 64 connections.
     stream_bytes: int = 512 * MIB
     transport: Literal["auto", "fsspec"] = "auto"
+
+    # A node's disk cache, which is off without a folder. No limit means most of the free space.
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_bytes: int | None = None
 
     # With the backoff, ten retries outlast about ten seconds of throttling.
     retries: int = 10
@@ -86,6 +90,8 @@ def _checked(name: str, value: Any) -> Any:
         if value not in ("auto", "fsspec"):
             raise ValueError(f"{quoted(value)} is neither 'auto' nor 'fsspec'")
         return value
+    if name == "cache_dir":
+        return _folder(value)
     if name in _AUTOMATIC and value in (None, "auto", "null", "~", ""):
         return None
     kind = float if name in _FRACTIONAL else int
@@ -103,6 +109,15 @@ def _checked(name: str, value: Any) -> Any:
     if name not in _LEAST and number <= 0:
         raise ValueError(f"must be above 0, not {value}")
     return kind(number)
+
+
+def _folder(value: Any) -> str | None:
+    if value in (None, ""):
+        return None
+    if not isinstance(value, str | os.PathLike) or "://" in (path := os.fsdecode(value)):
+        raise ValueError("must be the path of a local folder")
+    # Absolute, because workers run in other directories. Each expands "~" to its own home.
+    return path if path.startswith("~") else os.path.abspath(path)
 
 
 def _settings(text: bytes) -> dict[str, Any]:
@@ -125,5 +140,6 @@ def _settings(text: bytes) -> dict[str, Any]:
             raise ValueError(f"{line}: '{key.value}' is set twice; keep one")
         if not isinstance(value, yaml.ScalarNode):
             raise ValueError(f"{line}: '{key.value}' takes a single value")
-        settings[key.value] = value.value
+        is_off = key.value == "cache_dir" and value.tag.endswith(":null")
+        settings[key.value] = None if is_off else value.value
     return settings

@@ -74,3 +74,14 @@ def test_the_kuberay_job_has_a_valid_command_and_config(tmp_path):
     _, name, *arguments = job["spec"]["entrypoint"].split()
     parsed = typer.main.get_command(app).commands[name].make_context(name, arguments).params
     assert parsed["world"] == job["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+
+
+def test_the_cache_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = Config(cache_dir=tmp_path / "here", cache_bytes=5 << 30)
+    assert read(tmp_path, "cache_dir: here\ncache_bytes: 5GiB") == expected
+    assert read(tmp_path, "cache_dir: null\ncache_bytes: auto") == Config()
+    assert read(tmp_path, "cache_dir: ~/cache").cache_dir == "~/cache"
+    for wrong in (5, True, "s3://bucket/cache"):
+        with pytest.raises(ValueError, match="cache_dir: must be the path of a local folder"):
+            Config(cache_dir=wrong)

@@ -1,0 +1,28 @@
+"""Locks between processes. They end with their process, and no wait for one is unbounded."""
+
+import fcntl
+import os
+import time
+
+_POLL_S = 0.005
+
+
+def acquire(fd: int, *, shared: bool = False, wait_s: float = 0.0) -> bool:
+    """Lock an open file or folder. It polls, since a holder may be stopped for good."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_S)
+
+
+def release(fd: int) -> None:
+    """Unlock and close. Closing alone would leave the lock with any child forked since."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    finally:
+        os.close(fd)
