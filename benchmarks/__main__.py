@@ -52,6 +52,7 @@ def main():
                 continue
             print(f"\n{publishing.section_text(section, result)}\n", flush=True)
             summary.append(f"{name}: {time.monotonic() - began:.0f} s")
+            summary += publishing.against_peers(section, result)
             summary += publishing.against_baseline(stage.trials)
             if not (arguments.no_publish or arguments.only):
                 publishing.publish(known, name, result)

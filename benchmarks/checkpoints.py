@@ -37,6 +37,19 @@ def weights(gigabytes=1):
     return {name: random(shape) for name, shape in shapes_for(gigabytes).items()}
 
 
+def model(device="cpu"):
+    """A module with the 1 GB file's parameters, whose memory has all been touched."""
+    root = torch.nn.Module()
+    for name, shape in shapes_for(1).items():
+        module = root
+        for part in name.split(".")[:-1]:
+            if not hasattr(module, part):
+                module.add_module(part, torch.nn.Module())
+            module = getattr(module, part)
+        module.weight = torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16, device=device))
+    return root
+
+
 def many_tensors(count=100_000):
     return {f"layers.{n // 10}.w{n % 10}": torch.full((16, 16), float(n)) for n in range(count)}
 

@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 import torch
 
+from benchmarks import checkpoints
+
 MIB = 1 << 20
 
 
@@ -72,6 +74,44 @@ def shardload_load(source, mmap=False, map_location=None):
     return lambda: finish(load(source.uri, map_location, storage_options=source.options, mmap=mmap))
 
 
+def _copying(pairs):
+    """The call that copies each of `pairs()` into a model that exists."""
+    state = checkpoints.model().state_dict()
+
+    def fill():
+        for name, tensor in pairs():
+            state[name].copy_(tensor)
+        return state
+
+    return fill
+
+
+def _filling(load):
+    """The call in which `load(model)` fills a model that exists."""
+    model = checkpoints.model()
+    state = model.state_dict()
+
+    def fill():
+        load(model)
+        return state
+
+    return fill
+
+
+def shardload_into(source):
+    from shardload import load_into
+
+    _shardload_ready(source)
+    return _filling(lambda model: load_into(model, source.uri, storage_options=source.options))
+
+
+def shardload_stream_into(source):
+    from shardload import stream
+
+    _shardload_ready(source)
+    return _copying(lambda: stream(source.uri, storage_options=source.options))
+
+
 def shardload_verify(source):
     _, verify = _shardload_ready(source)
     return lambda: (
@@ -91,6 +131,24 @@ def torch_load(source, mmap=False, **opening):
         return lambda: (_touched if mmap else dict)(torch.load(source.uri, mmap=mmap))
     fs, path = source.filesystem()
     return lambda: torch.load(fs.open(path, **opening))
+
+
+def torch_into(source, mmap=False, **opening):
+    if not source.options:
+        return _filling(lambda model: model.load_state_dict(torch.load(source.uri, mmap=mmap)))
+    load = torch_load(source, **opening)
+    return _filling(lambda model: model.load_state_dict(load()))
+
+
+def safetensors_into(source, **opening):
+    from safetensors import safe_open
+
+    def pairs():
+        with safe_open(source.uri, "pt", **opening) as file:
+            for name in file.offset_keys():
+                yield name, file.get_tensor(name)
+
+    return _copying(pairs)
 
 
 def safetensors_load(source, **loading):
@@ -114,7 +172,7 @@ def s3torchconnector_load(source, **settings):
     return lambda: torch.load(checkpoint.reader(source.uri))
 
 
-def runai_load(source, **settings):
+def _runai_pairs(source, settings):
     os.environ.update({f"RUNAI_STREAMER_{name}": str(value) for name, value in settings.items()})
     if source.options:
         source.export_credentials()
@@ -124,11 +182,20 @@ def runai_load(source, **settings):
 
     streamer = SafetensorsStreamer().__enter__()
 
-    def load():
+    def pairs():
         streamer.stream_file(source.uri)
-        return dict(streamer.get_tensors())
+        return streamer.get_tensors()
 
-    return load
+    return pairs
+
+
+def runai_load(source, **settings):
+    pairs = _runai_pairs(source, settings)
+    return lambda: dict(pairs())
+
+
+def runai_into(source, **settings):
+    return _copying(_runai_pairs(source, settings))
 
 
 def _compiled(name):

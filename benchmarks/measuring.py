@@ -17,8 +17,9 @@ import torch
 from benchmarks.checkpoints import digest
 
 BASELINE = " (baseline)"
-# A peer that takes this long is so far behind that one trial says enough.
+# A peer that takes this long is so far behind that one trial will do, unless it is quoted.
 _SLOW_S = 4.0
+FEWEST_QUOTED_TRIALS = 3
 _LONGEST_TRIAL_S = 600
 _MCL_CURRENT = 1
 
@@ -116,18 +117,26 @@ def in_fresh_process(function, *arguments, checkout=None):
         return process.run(function, *arguments)
 
 
-def _trial(contender, source, settings, expected, busy, began):
-    call = contender(source, **settings)
-    warm_memory(source.size + (128 << 20), began)
-    result, figures = (measure_beside_busy_thread if busy else measure)(call)
+def check(result, source, expected):
     # A contender that keeps no tensors returns the number of bytes that it covered.
     if not (result == source.size if isinstance(result, int) else digest(result) == expected):
-        raise AssertionError(f"{contender.__name__} got {source.uri} wrong")
+        raise AssertionError(f"a contender got {source.uri} wrong")
+
+
+def _trial(contender, source, settings, expected, busy, later, began):
+    call = contender(source, **settings)
+    if later:
+        call()
+        began = time.monotonic()
+    warm_memory(source.size + (128 << 20), began)
+    result, figures = (measure_beside_busy_thread if busy else measure)(call)
+    check(result, source, expected)
     return figures
 
 
-def trial(contender, source, settings, expected, *, busy=False, checkout=None):
-    arguments = contender, source, settings, expected, busy, time.monotonic()
+def trial(contender, source, settings, expected, *, busy=False, later=False, checkout=None):
+    """With `later`, the process's second load is timed."""
+    arguments = contender, source, settings, expected, busy, later, time.monotonic()
     return in_fresh_process(_trial, *arguments, checkout=checkout)
 
 
@@ -149,7 +158,8 @@ def take_turns(stage, repeats, contenders, *, all_are_ours=False):
         for label, (once, checkout) in list(entrants.items())[:: -1 if repeat % 2 else 1]:
             trials = results[label]
             is_close = label.startswith((*ours, "Run:ai"))
-            if is_close or not trials or trials[0]["seconds"] < _SLOW_S:
+            fewest = FEWEST_QUOTED_TRIALS if label.startswith("torch.load") else 1
+            if is_close or len(trials) < fewest or trials[0]["seconds"] < _SLOW_S:
                 trials.append(once(checkout))
                 print(f"{label}: {trials[-1]['seconds']:.3f} s", flush=True)
     stage.trials |= results

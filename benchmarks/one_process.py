@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks import contenders as by
+from benchmarks import prototypes
 from benchmarks.contenders import MIB
 from benchmarks.measuring import take_turns, trial
 from benchmarks.sections import Section
 
 RUNAI, BUSY = "Run:ai Model Streamer", ", beside a busy thread"
+LATER, STREAM, PROTOTYPE = ", a later load", "shardload stream", "prototype"
 NATIVE, PLAIN_NATIVE = "tuned native loop", "plain native loop"
 SAFE = "1gb.safetensors"
 
@@ -21,10 +23,15 @@ class Entry(NamedTuple):
     file: str = "1gb.pt"
     settings: tuple[dict, ...] = ({},)  # the first won when `--tune` last tried them all
     busy: bool = False
+    later: bool = False
 
 
 def beside_busy_thread(entry):
     return entry._replace(label=entry.label + BUSY, busy=True)
+
+
+def later(entry):
+    return entry._replace(label=entry.label + LATER, later=True)
 
 
 def native(first, label=NATIVE, **settings):
@@ -34,13 +41,28 @@ def native(first, label=NATIVE, **settings):
     )
 
 
-def runai(first, others):
-    return Entry(RUNAI, by.runai_load, SAFE, (first, *(s for s in others if s != first)))
+def best_first(first, others):
+    return first, *(settings for settings in others if settings != first)
+
+
+def runai(first, others, contender=by.runai_load):
+    return Entry(RUNAI, contender, SAFE, best_first(first, others))
+
+
+def prototype(contender, threads, label=PROTOTYPE, **settings):
+    counts = best_first(threads, (2, 4, 8, 16))
+    return Entry(label, contender, settings=tuple({"threads": n, **settings} for n in counts))
 
 
 FEW, LARGE_CHUNKS = {"OBJ_CONCURRENCY": 2}, {"CHUNK_BYTESIZE": 32 * MIB}
 RUNAI_REMOTE = ({}, FEW, LARGE_CHUNKS, FEW | LARGE_CHUNKS)
-RUNAI_LOCAL = ({}, {"FS_STRATEGY": "sync_buffered"})
+BUFFERED, TWO_THREADS = {"FS_STRATEGY": "sync_buffered"}, {"CONCURRENCY": 2}
+RUNAI_LOCAL = ({}, BUFFERED, BUFFERED | TWO_THREADS, {"FS_STRATEGY": "io_uring_buffered"})
+# Under a limit the streamer uses its buffers again, which suits a consumer that keeps no tensor.
+LIMITS = ({}, {"MEMORY_LIMIT": 256 * MIB}, {"MEMORY_LIMIT": 128 * MIB})
+RUNAI_LOCAL_INTO = [settings | limit for settings in RUNAI_LOCAL[:3] for limit in LIMITS]
+RUNAI_REMOTE_INTO = [settings | limit for settings in RUNAI_REMOTE for limit in LIMITS[:2]]
+MAPPED, PREAD = {"mmap": True}, {"backend": "pread"}
 
 OURS = Entry("shardload", by.shardload_load)
 BIG_ENDIAN = Entry("shardload, big-endian", by.shardload_load, "big-endian.pt")
@@ -53,9 +75,38 @@ CONNECTOR = Entry(
     settings=({}, {"throughput_target_gbps": 100}, {"part_size": 32 * MIB}),
 )
 
+OURS_INTO = Entry("shardload", by.shardload_into)
+OURS_STREAM = Entry(STREAM, by.shardload_stream_into)
+COLD_INTO = [
+    OURS_INTO,
+    OURS_STREAM,
+    runai({}, RUNAI_LOCAL_INTO, by.runai_into),
+    Entry("safetensors", by.safetensors_into, SAFE, ({}, PREAD)),
+    Entry("torch.load", by.torch_into, settings=(MAPPED, {})),
+    prototype(prototypes.into_model, 8, direct=True),
+    prototype(prototypes.into_nothing, 8, f"{PROTOTYPE}, no copy", direct=True),
+]
+WARM_INTO = [
+    OURS_INTO,
+    OURS_STREAM,
+    runai(BUFFERED, RUNAI_LOCAL_INTO, by.runai_into),
+    Entry("safetensors", by.safetensors_into, SAFE, ({}, PREAD)),
+    Entry("torch.load", by.torch_into, settings=(MAPPED, {})),
+    prototype(prototypes.into_model, 2),
+    prototype(prototypes.into_nothing, 2, f"{PROTOTYPE}, no copy"),
+]
+REMOTE_INTO = [OURS_INTO, runai(FEW, RUNAI_REMOTE_INTO, by.runai_into)]
+HTTPS_INTO = [
+    *REMOTE_INTO,
+    *map(later, REMOTE_INTO),
+    OURS_STREAM,
+    REMOTE_TORCH._replace(contender=by.torch_into),
+]
 HTTPS = [
     OURS,
     runai(FEW, RUNAI_REMOTE),
+    later(OURS),
+    later(runai(FEW, RUNAI_REMOTE)),
     native(32, PLAIN_NATIVE, tuned=False),
     native(32),
     beside_busy_thread(OURS),
@@ -67,15 +118,17 @@ MINIO = [OURS, runai(FEW | LARGE_CHUNKS, RUNAI_REMOTE), native(2)]
 S3 = [OURS, runai(FEW, RUNAI_REMOTE), native(96), BIG_ENDIAN]
 WARM = [
     OURS,
-    runai(RUNAI_LOCAL[1], RUNAI_LOCAL),
+    runai(BUFFERED, RUNAI_LOCAL),
     TORCH,
-    SAFETENSORS._replace(settings=({}, {"backend": "pread"})),
+    SAFETENSORS._replace(settings=({}, PREAD)),
+    prototype(prototypes.into_new_memory, 2),
 ]
 COLD = [
     OURS,
     runai({}, RUNAI_LOCAL),
     TORCH,
-    SAFETENSORS._replace(settings=({"backend": "pread"}, {})),
+    SAFETENSORS._replace(settings=(PREAD, {})),
+    prototype(prototypes.into_new_memory, 8, direct=True),
 ]
 VARIANTS = [
     BIG_ENDIAN,
@@ -99,10 +152,10 @@ def run(store, entries, stage, repeats):
         stage.set_cache(store, entry.file)
         stage.take_counts(store)
         expected = stage.digests[entry.file]
-        figures = trial(
-            entry.contender, source, settings, expected, busy=entry.busy, checkout=checkout
-        )
-        return {**figures, **stage.take_counts(store), "size": source.size, "settings": settings}
+        how = {"busy": entry.busy, "later": entry.later, "checkout": checkout}
+        figures = trial(entry.contender, source, settings, expected, **how)
+        counts = {} if entry.later else stage.take_counts(store)  # they would be of both loads
+        return {**figures, **counts, "size": source.size, "settings": settings}
 
     def seconds(entry, settings):
         found = min(once(entry, settings)["seconds"] for _ in range(2))
@@ -125,6 +178,9 @@ def section(name, title, store, entries, repeats, place):
 
 
 SECTIONS = [
+    section("into-cold", "Into a model, cold disk", "cold disk", COLD_INTO, 5, 0),
+    section("into-warm", "Into a model, warm disk", "disk", WARM_INTO, 5, 0),
+    section("into-https", "Into a model, throttled HTTPS", "https", HTTPS_INTO, 5, 0),
     section("https", "Throttled HTTPS", "https", HTTPS, 5, 1),
     section("minio-tls", "MinIO over HTTPS", "minio-tls", MINIO_TLS, 5, 2),
     section("cold-disk", "Local disk, cold", "cold disk", COLD, 5, 3),

@@ -1,4 +1,4 @@
-"""Writes docs/results.md and its chart from the results."""
+"""Writes docs/results.md, its chart and the README's table from the results."""
 
 import json
 import os
@@ -9,12 +9,14 @@ from statistics import median
 import matplotlib.pyplot as plt
 import psutil
 
+from benchmarks import headline
 from benchmarks.measuring import BASELINE
-from benchmarks.one_process import BUSY, NATIVE, PLAIN_NATIVE, RUNAI
+from benchmarks.one_process import BUSY, LATER, NATIVE, PLAIN_NATIVE, PROTOTYPE, RUNAI, STREAM
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-CHARTED = ("https", "minio-tls", "cold-disk")
+README = DOCS.parent / "README.md"
+CHARTED = ("into-cold", "into-warm", "https")
 PEERS = ("torch.load", "safetensors", "s3torchconnector", RUNAI)
 PACKAGES = (
     "torch",
@@ -49,6 +51,8 @@ def _row(label, trials):
     if "requests" in first:
         row["Requests"] = f"{_median(trials, 'requests'):,.0f}"
         row["Served / file"] = f"{_median(trials, 'bytes') / first['size']:.3f}"
+    if "disk_bytes" in first:
+        row["Read from the disk / file"] = f"{_median(trials, 'disk_bytes') / first['size']:.2f}"
     if "retries" in first:
         row["Retries"] = f"{_median(trials, 'retries'):.0f}"
     if first.get("settings"):
@@ -68,7 +72,11 @@ def _ratios(title, trials):
         row["Against the fastest peer"] = f"{seconds[peer] / ours:.2f}x ({peer})"
         cpu = _median(trials["shardload"], "cpu_s") / _median(trials[peer], "cpu_s")
         row["CPU, of that peer's"] = f"{cpu:.2f}x"
-    for label in (PLAIN_NATIVE, NATIVE):
+    if {"shardload" + LATER, RUNAI + LATER} <= seconds.keys():
+        row["A later load"] = f"{seconds[RUNAI + LATER] / seconds['shardload' + LATER]:.2f}x"
+    if {STREAM, RUNAI} <= seconds.keys():
+        row["`stream`, against the streamer"] = f"{seconds[RUNAI] / seconds[STREAM]:.2f}x"
+    for label in (PROTOTYPE, PLAIN_NATIVE, NATIVE):
         if label in seconds:
             row[f"Of the {label}"] = f"{seconds[label] / ours:.0%}"
     if f"shardload{BUSY}" in seconds:
@@ -83,6 +91,13 @@ def _compares(result):
 def section_text(section, result):
     rows = [_row(*pair) for pair in result.items()] if isinstance(result, dict) else result
     return f"## {section.title}\n\n{_table(rows)}"
+
+
+def against_peers(section, result):
+    """A line for each ratio of the section."""
+    if _compares(result):
+        _, *ratios = _ratios(section.title, result).items()
+        yield from (f"  {heading}: {ratio}" for heading, ratio in ratios)
 
 
 def against_baseline(result):
@@ -136,3 +151,4 @@ def publish(sections, name, result):
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
     if name in CHARTED:
         _chart(sections, results)
+    README.write_text(headline.replaced(README.read_text(), _table(headline.rows(results))))

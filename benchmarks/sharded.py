@@ -20,14 +20,7 @@ from benchmarks.sections import Section
 
 def _model():
     """Sharded, and with its memory in place, as it is just before a resume."""
-    root = torch.nn.Module()
-    for name, shape in checkpoints.shapes_for(1).items():
-        module = root
-        for part in name.split(".")[:-1]:
-            if not hasattr(module, part):
-                module.add_module(part, torch.nn.Module())
-            module = getattr(module, part)
-        module.weight = torch.nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device="meta"))
+    root = checkpoints.model("meta")
     fully_shard(root, mesh=init_device_mesh("cpu", (2,))).to_empty(device="cpu")
     for parameter in root.parameters():
         parameter.detach().zero_()
