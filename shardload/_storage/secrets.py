@@ -8,6 +8,22 @@ from shardload._base.text import printable
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
 _HARMLESS_OPTIONS = {"endpoint_url", "region_name", "project", "verify", "signature_version"}
+_SIGNATURE = re.compile(r"(^|&)(sig|(x-amz-|x-goog-)?signature)=", re.IGNORECASE)
+# What S3, GCS, CloudFront and Azure put beside a signature.
+_SIGNING = re.compile(
+    r"x-amz-.*|x-goog-.*|response-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id"
+    r"|policy|sig|s[eiprstv]|sip|spr|srt|ss|sk(oid|tid|[estv])",
+    re.IGNORECASE,
+)
+
+
+def unsigned(url: str) -> str:
+    """`url` without its password or signature. The rest of a query may say which object it is."""
+    base, _, query = _USERINFO.sub("", url).partition("?")
+    if _SIGNATURE.search(query):
+        kept = (pair for pair in query.split("&") if not _SIGNING.fullmatch(pair.split("=")[0]))
+        query = "&".join(kept)
+    return f"{base}?{query}" if query else base
 
 
 def shown_uri(uri: str) -> str:

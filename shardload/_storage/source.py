@@ -78,6 +78,14 @@ class Source:
         except IncompleteLoadError:
             raise NoChecksum("the store kept failing when asked for one") from None
 
+    def identity(self, file: File) -> tuple[str, str, int] | None:
+        """The same for every reader of these very bytes. None if the version proves too little."""
+        # A weak ETag promises only the same meaning, and a date misses changes within its second.
+        if not file.version or file.version.startswith("W/") or " " in file.version:
+            return None
+        address = self.store.address(file.path)
+        return None if address is None else (address, file.version, file.size)
+
     def names_in(self, folder: str) -> list[str] | None:
         return self.attempt(self.store.name(folder), lambda _: self.store.names_in(folder))
 

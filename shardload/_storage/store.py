@@ -88,6 +88,10 @@ class Store(ABC):
     def name(self, path: str) -> str:
         """`path` as it may be shown."""
 
+    def address(self, path: str) -> str | None:
+        """What names the object among all stores, without credentials. None if that is unknown."""
+        return None
+
     def names_in(self, folder: str) -> list[str] | None:
         """What is directly in `folder`, subfolders with a final "/". None if it cannot list."""
         return None

@@ -11,7 +11,7 @@ from shardload._base.errors import IncompleteLoadError, ShardloadError
 from shardload._storage.backends.web import ignores_range
 from shardload._storage.chained import layers
 from shardload._storage.http.refusal import asked_wait_s
-from shardload._storage.secrets import scrub, shown_uri
+from shardload._storage.secrets import scrub, shown_uri, unsigned
 from shardload._storage.store import (
     Body,
     BufferedBody,
@@ -134,6 +134,9 @@ class FilesystemStore(Store):
 
     def name(self, path: str) -> str:
         return shown_uri(self.fs.unstrip_protocol(path))
+
+    def address(self, path: str) -> str | None:
+        return unsigned(path) if self.uri.startswith(("http://", "https://")) else None
 
     def names_in(self, folder: str) -> list[str] | None:
         if "http" in self.fs.protocol:  # its listing scrapes links out of a page

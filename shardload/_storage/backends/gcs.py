@@ -17,6 +17,7 @@ from shardload._storage.backends.signed import SignedStore
 from shardload._storage.backends.web import Request, google_checksum
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Transport
+from shardload._storage.secrets import unsigned
 from shardload._storage.store import NoChecksum, Store, Transient, denied, not_found
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
@@ -34,6 +35,9 @@ class _GcsfsStore(FilesystemStore):
 
     def fetch(self, file: File, start: int, stop: int) -> bytes:
         return self.fs.cat_file(file.path, start=start, end=stop, generation=file.version or None)
+
+    def address(self, path: str) -> str | None:
+        return unsigned(self.fs.url(path))
 
     def checksum(self, file: File) -> StoredChecksum:
         if (info := self.described.get(file)) is None:

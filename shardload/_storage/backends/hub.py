@@ -16,6 +16,7 @@ from shardload._storage.backends.signed import SignedStore
 from shardload._storage.backends.web import Request
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Reply, Transport
+from shardload._storage.secrets import unsigned
 from shardload._storage.store import NoChecksum, Store, not_found
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
@@ -39,6 +40,9 @@ def _sha_256(file: File, text: str | None) -> StoredChecksum:
 class _HubClientStore(FilesystemStore):
     def checksum(self, file: File) -> StoredChecksum:
         return _sha_256(file, getattr(self.described.get(file, {}).get("lfs"), "sha256", None))
+
+    def address(self, path: str) -> str | None:
+        return f"{unsigned(self.fs.endpoint)}/{path}"
 
     def translate(self, name: str, error: Exception) -> Exception:
         if isinstance(error, OfflineModeIsEnabled):

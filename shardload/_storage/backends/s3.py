@@ -21,12 +21,14 @@ from shardload._storage.backends.signed import SignedStore
 from shardload._storage.backends.web import Request
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Reply, Transport
+from shardload._storage.secrets import unsigned
 from shardload._storage.store import NoChecksum, Store, Transient, changed, not_found
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
 # The second form is how a region that must be opted in to is named.
 _REGION = re.compile(r"<Region>([\w-]+)</Region>|The ([\w-]+) location constraint is incompatible")
+_AWS = re.compile(r"https://s3[\w.-]*\.amazonaws\.com(\.cn)?/?")
 _MESSAGE = re.compile(r"<Message>([^<]*)</Message>")
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "InvalidTokenId"}
 # Other messages may quote the request, with its credentials.
@@ -67,6 +69,13 @@ class _S3fsStore(FilesystemStore):
         if not key:
             raise not_found(self.name(path))
         return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
+
+    def address(self, path: str) -> str | None:
+        with self.translating(path):
+            client = self.fs.s3.meta
+        # AWS has one set of bucket names for all regions, and a load may move to another region.
+        is_aws = _AWS.fullmatch(client.endpoint_url)
+        return f"{client.partition if is_aws else unsigned(client.endpoint_url).rstrip('/')}/{path}"
 
     def call(self, path: str, method: str, **parameters: Any) -> Mapping[str, Any]:
         where = self.locate(path)

@@ -20,6 +20,9 @@ class SignedStore(WebStore):
     def name(self, path: str) -> str:
         return self.sdk.name(path)
 
+    def address(self, path: str) -> str | None:
+        return self.sdk.address(path)
+
     def checksum(self, file: File) -> StoredChecksum:
         return self._checksums.get(file) or self.sdk.checksum(file)
 

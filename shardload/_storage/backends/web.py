@@ -20,7 +20,7 @@ from shardload._base.text import printable
 from shardload._storage.http.connection import DEFAULT_PORTS
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Reply, Transport, endpoint_of
-from shardload._storage.secrets import shown_uri
+from shardload._storage.secrets import shown_uri, unsigned
 from shardload._storage.store import Body, Store, Transient, changed
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
@@ -100,6 +100,9 @@ class WebStore(Store):
 
     def name(self, path: str) -> str:
         return shown_uri(path)
+
+    def address(self, path: str) -> str | None:
+        return unsigned(path)
 
     def join(self, folder: str, name: str) -> str:
         url = urlsplit(folder)
