@@ -8,14 +8,14 @@ import psutil
 
 from benchmarks import contenders as by
 from benchmarks.measuring import FreshProcess, check, measure, take_turns, warm_memory
-from benchmarks.one_process import BUFFERED, MAPPED, RUNAI, SAFE, Entry
+from benchmarks.one_process import BUFFERED, LIMITS, MAPPED, RUNAI, SAFE, TWO_THREADS, Entry
 from benchmarks.sections import Section
 
 _PROCESSES, _STORE = 4, "cold disk"
 _ENTRIES = [
     Entry("shardload", by.shardload_into),
     Entry("shardload stream", by.shardload_stream_into),
-    Entry(RUNAI, by.runai_into, SAFE, (BUFFERED,)),
+    Entry(RUNAI, by.runai_into, SAFE, (BUFFERED | TWO_THREADS | LIMITS[1],)),
     Entry("safetensors", by.safetensors_into, SAFE),
     Entry("torch.load", by.torch_into, settings=(MAPPED,)),
     Entry("shardload load, into new tensors", by.shardload_load),
@@ -51,7 +51,8 @@ def _trial(stage, entry, checkout):
 
         on_each(_prepare, entry, source)
         stage.set_cache(_STORE, entry.file)
-        warm_memory(_PROCESSES * source.size, began)
+        copies = _PROCESSES if entry.contender is by.shardload_load else 1
+        warm_memory(copies * source.size + (128 << 20), began)
         each = on_each(_load, time.monotonic() + 0.05)
         on_each(_check, source, stage.digests[entry.file])
     combine = {"seconds": max, "peak_bytes": max, "cpu_s": sum, "disk_bytes": sum}

@@ -89,13 +89,13 @@ COLD_INTO = [
 WARM_INTO = [
     OURS_INTO,
     OURS_STREAM,
-    runai(BUFFERED, RUNAI_LOCAL_INTO, by.runai_into),
+    runai(BUFFERED | LIMITS[1], RUNAI_LOCAL_INTO, by.runai_into),
     Entry("safetensors", by.safetensors_into, SAFE, ({}, PREAD)),
     Entry("torch.load", by.torch_into, settings=(MAPPED, {})),
     prototype(prototypes.into_model, 2),
     prototype(prototypes.into_nothing, 2, f"{PROTOTYPE}, no copy"),
 ]
-REMOTE_INTO = [OURS_INTO, runai(FEW, RUNAI_REMOTE_INTO, by.runai_into)]
+REMOTE_INTO = [OURS_INTO, runai(LARGE_CHUNKS | LIMITS[1], RUNAI_REMOTE_INTO, by.runai_into)]
 HTTPS_INTO = [
     *REMOTE_INTO,
     *map(later, REMOTE_INTO),
@@ -118,7 +118,7 @@ MINIO = [OURS, runai(FEW | LARGE_CHUNKS, RUNAI_REMOTE), native(2)]
 S3 = [OURS, runai(FEW, RUNAI_REMOTE), native(96), BIG_ENDIAN]
 WARM = [
     OURS,
-    runai(BUFFERED, RUNAI_LOCAL),
+    runai(BUFFERED | TWO_THREADS, RUNAI_LOCAL),
     TORCH,
     SAFETENSORS._replace(settings=({}, PREAD)),
     prototype(prototypes.into_new_memory, 2),
