@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shardload._api.load_distributed import load_distributed
     from shardload._api.load_into import load_into
     from shardload._api.load_shard import load_shard
+    from shardload._api.snapshot import snapshot
     from shardload._api.stream import TensorStream, stream
     from shardload._api.verify import verify
     from shardload._base.config import Config
@@ -69,6 +70,7 @@ __all__ = [
     "load_into",
     "load_shard",
     "plan",
+    "snapshot",
     "stream",
     "verify",
 ]
@@ -98,6 +100,7 @@ _HOMES = {
     "load_into": "_api.load_into",
     "load_shard": "_api.load_shard",
     "plan": "_api.inspect",
+    "snapshot": "_api.snapshot",
     "stream": "_api.stream",
     "verify": "_api.verify",
 }

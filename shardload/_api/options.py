@@ -13,6 +13,7 @@ from shardload._memory.cache import TensorCache
 from shardload._planning.selection import Globs, Selection
 from shardload._read.options import LoadOptions
 from shardload._read.progress import ProgressOption
+from shardload._storage import origin
 from shardload._storage.location import Location
 
 Uri = str | os.PathLike[str] | IO[bytes]
@@ -50,7 +51,7 @@ def load_options(
     required = checksum == "required"
     location = Location.of(uri, storage_options)
     return LoadOptions(
-        location.child(filename) if filename else location,
+        origin.followed(location.child(filename) if filename else location, storage_options),
         # Only False opts in: None means the safe default, as it does in torch.
         ParseOptions(
             weights_only is None or bool(weights_only),

@@ -25,7 +25,7 @@ CRCS = {
 HASHES = {"SHA-1": hashlib.sha1, "SHA-256": hashlib.sha256, "SHA-512": hashlib.sha512}
 
 
-def digest(algorithm: str, data: bytes) -> bytes:
+def digest(algorithm: str, data: bytes | memoryview) -> bytes:
     if crc := CRCS.get(algorithm):
         return crc.update(data, 0).to_bytes(crc.nbytes, "big")
     return HASHES[algorithm](data).digest()

@@ -241,6 +241,28 @@ def diff(
 
 
 @app.command()
+def snapshot(
+    uri: Annotated[str, typer.Argument(help="A folder: a path, or an s3://, gs:// or hf:// URI.")],
+    no_weights: Annotated[
+        bool, typer.Option("--no-weights", help="Of each weights file, take only the header.")
+    ] = False,
+    require_checksum: arg.RequireChecksum = False,
+    as_json: arg.Json = False,
+    config: arg.ConfigFile = None,
+    storage: arg.Storage = None,
+) -> None:
+    """Make a checked copy of a folder in the cache, or find it there, and print its path."""
+    options = _source(config, storage)
+    options["checksum"] = "required" if require_checksum else True
+    with _plain_errors(as_json):
+        path = shardload.snapshot(uri, weights=not no_weights, **options)
+        if as_json:
+            _print_json({"path": str(path)})
+        else:
+            print(path)
+
+
+@app.command()
 def bench(
     uri: arg.Uri,
     sample: Annotated[

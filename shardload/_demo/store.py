@@ -13,12 +13,12 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 # What one connection to a cloud bucket typically gives.
@@ -87,18 +87,20 @@ class BucketStore(ThreadingHTTPServer):
         with self._lock:
             return next((k for k, p in self.faults.items() if self.random.random() < p), None)
 
-    def listing(self, bucket: str, query: dict[str, str]) -> tuple[list[Path], list[str]]:
-        """The files and the common prefixes that a list call shows."""
-        prefix, top = query.get("prefix", ""), self.root / bucket
-        files, folders = [], set()
-        for path in sorted(top.rglob("*")):
-            key = path.relative_to(top).as_posix()
-            if key.startswith(prefix) and path.is_file():
+    def objects(self, bucket: str) -> dict[str, Path]:
+        top = self.root / bucket
+        return {p.relative_to(top).as_posix(): p for p in top.rglob("*") if p.is_file()}
+
+    def listing(self, bucket: str, query: dict[str, str]) -> tuple[dict[str, Path], list[str]]:
+        """The files, by key, and the common prefixes that a list call shows."""
+        prefix, files, folders = query.get("prefix", ""), {}, set()
+        for key, path in sorted(self.objects(bucket).items()):
+            if key.startswith(prefix):
                 head, slash, _ = key[len(prefix) :].partition("/")
                 if slash and query.get("delimiter"):
                     folders.add(f"{prefix}{head}/")
                 else:
-                    files.append(path)
+                    files[key] = path
         return files, sorted(folders)
 
 
@@ -146,13 +148,16 @@ class Handler(BaseHTTPRequestHandler):
             path = self.file(bucket, key)
             return self.send_object(path) if path else self.refuse(404, "NoSuchKey")
         files, folders = self.server.listing(bucket, query)
+        is_encoded = query.get("encoding-type") == "url"
+        spelled: Callable[[str], str] = quote if is_encoded else escape
         items = [
-            f"<Contents><Key>{escape(p.relative_to(top).as_posix())}</Key>"
+            f"<Contents><Key>{spelled(key)}</Key>"
             f"<Size>{p.stat().st_size}</Size><ETag>{etag(p.stat())}</ETag>"
             f"<LastModified>{_MODIFIED}</LastModified></Contents>"
-            for p in files
-        ] + [f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>" for f in folders]
+            for key, p in files.items()
+        ] + [f"<CommonPrefixes><Prefix>{spelled(f)}</Prefix></CommonPrefixes>" for f in folders]
         head = f"<KeyCount>{len(items)}</KeyCount><IsTruncated>false</IsTruncated>"
+        head += "<EncodingType>url</EncodingType>" * is_encoded
         return self.reply(200, f"<ListBucketResult>{head}{''.join(items)}</ListBucketResult>")
 
     def serve_gcs(self, bucket: str, key: str, objects: bool, query: dict[str, str]) -> None:
@@ -167,8 +172,8 @@ class Handler(BaseHTTPRequestHandler):
         if path or not objects:
             return self.reply(200, json.dumps(describe(path) if path else {"name": bucket}))
         files, folders = self.server.listing(bucket, query)
-        listed = {"items": list(map(describe, files)), "prefixes": folders}
-        return self.reply(200, json.dumps(listed))
+        items = [describe(file) | {"name": name} for name, file in files.items()]
+        return self.reply(200, json.dumps({"items": items, "prefixes": folders}))
 
     def describe(self, bucket: str, file: Path) -> dict[str, str]:
         """An object's metadata on GCS."""

@@ -11,6 +11,7 @@ from shardload._formats.discovery import contents, whole_folder
 from shardload._formats.discovery.contents import Contents
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
+from shardload._storage import origin
 from shardload._storage.source import Source
 from shardload._types.manifest import Manifest, StoreTraits, TensorInfo
 from shardload._types.tree import pieces_of
@@ -28,6 +29,7 @@ def read_manifest(source: Source, reading: ParseOptions) -> Manifest:
             _drop_unused_records(builder, tensors.values())
         checks = object_checks.find(builder)
     except Exception:
+        _refuse_stand_ins(builder)
         _confirm(builder)  # its errors also explain bytes that make no sense
         raise
     confirmed = _confirm(builder)
@@ -60,6 +62,11 @@ def read_manifest(source: Source, reading: ParseOptions) -> Manifest:
             if part in disputed
         },
     )
+
+
+def _refuse_stand_ins(builder: ManifestBuilder) -> None:
+    for cached in builder.seen() if builder.source.store.is_local else ():
+        origin.refuse_stand_in(cached.file.path or cached.name)
 
 
 def _confirm(builder: ManifestBuilder) -> set[str]:

@@ -12,6 +12,7 @@ from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.torch import torch_zip
 from shardload._storage.source import Source
 from shardload._storage.store import NoChecksum
+from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
 
 
@@ -36,11 +37,14 @@ def confirm_all(builder: ManifestBuilder) -> set[str]:
 def confirm(source: Source, file: File, data: bytes) -> bool:
     """False if the store has no checksum of it. Raises if it has another."""
     with contextlib.suppress(NoChecksum):
-        stored = source.checksum(file)
-        for start, stop, saved in stored.parts:
-            # The digest is in the message, by which two readings that agree can be told.
-            if (found := digest(stored.algorithm, data[start:stop])) != saved:
-                cause = f"its bytes give {found.hex()}, where {stored} is {saved.hex()}"
-                raise damaged(file.name, cause)
+        compare(file, source.checksum(file), data)
         return True
     return False
+
+
+def compare(file: File, stored: StoredChecksum, data: bytes | memoryview) -> None:
+    for start, stop, saved in stored.parts:
+        # The digest is in the message, by which two readings that agree can be told.
+        if (found := digest(stored.algorithm, data[start:stop])) != saved:
+            cause = f"its bytes give {found.hex()}, where {stored} is {saved.hex()}"
+            raise damaged(file.name, cause)

@@ -38,6 +38,8 @@ class Location:
     handle: IO[bytes] | None = None
     origin: int = 0  # where the checkpoint starts in `handle`
     arrow_filesystem: Any = None
+    # If a snapshot stands in for it: the only files that may be read, and their versions, by name.
+    versions: Mapping[str, str] | None = None
 
     @classmethod
     def of(cls, uri: Any, storage_options: Mapping[str, Any] | None = None) -> "Location":

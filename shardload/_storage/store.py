@@ -2,6 +2,7 @@
 
 import posixpath
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from shardload._base.errors import IncompleteLoadError, SourceChangedError
 from shardload._types.checksum import StoredChecksum
@@ -96,6 +97,20 @@ class Store(ABC):
         """What is directly in `folder`, subfolders with a final "/". None if it cannot list."""
         return None
 
+    def files_under(self, folder: str) -> list[str] | None:
+        """The relative paths of the files at any depth, unchecked. None if it cannot list."""
+        files, folders = [], [""]
+        while folders:
+            below = folders.pop()
+            if (names := self.names_in(self.join(folder, below[:-1]) if below else folder)) is None:
+                return None
+            for name in names:
+                if name in ("/", "./", "../"):  # it would be listed without end
+                    files.append(f"{below}{name}*")
+                else:
+                    (folders if name.endswith("/") else files).append(below + name)
+        return files
+
     def join(self, folder: str, name: str) -> str:
         return posixpath.join(folder, name)
 
@@ -124,6 +139,21 @@ def changed(file: File, how: str = "replaced") -> SourceChangedError:
     return SourceChangedError(
         f"{file.name} was {how} during the load. Load it again once its writer has finished."
     )
+
+
+def version_of(file: File) -> str:
+    """All that tells it from the object's other versions, as text."""
+    local = file.local_version
+    return f"{file.size} {file.version}" + (f" {local.stamp} {local.sample}" if local else "")
+
+
+def require_version(file: File, versions: Mapping[str, str] | None) -> None:
+    if versions is not None and versions.get(file.name) != version_of(file):
+        how = "replaced" if file.name in versions else "added"
+        raise SourceChangedError(
+            f"{file.name} was {how} after the snapshot that stands in for it was taken. Take the "
+            "snapshot again."
+        )
 
 
 def not_found(name: str) -> FileNotFoundError:

@@ -43,9 +43,8 @@ class Diagnosis:
             cause += f", and {len(damage) - 1} more records are bad"
         if all(self._records[i].crc == 0 for i in damage):
             cause += " (a CRC of 0 means that it was saved under skip_data, with no weights)"
-        error = damaged(
-            self._manifest.files[record.file].name, f"{cause}; this hits {listed(names)}"
-        )
+        hit = f"; this hits {listed(names)}" if names else ""
+        error = damaged(self._manifest.files[record.file].name, cause + hit)
         error.tensors = tuple(names)
         return error
 

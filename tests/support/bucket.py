@@ -49,6 +49,9 @@ class BucketHandler(Handler):
     def answer(self, path, query):
         super().route(path, query)
 
+    def file(self, bucket, key):
+        return self.server.aliases.get(key) or super().file(bucket, key)
+
     def send_object(self, path):
         kept = self.server.kept.get(path)
         if self.headers["If-Match"] and not self.server.knows_if_match:
@@ -125,6 +128,10 @@ class Bucket(BucketStore):
         self.knows_if_match = True  # some look-alike stores do not
         self.sends_goog_hash = True
         self.intercept, self.faults, self.kept = None, {}, {}
+        self.aliases = {}  # files under keys that a disk cannot have
+
+    def objects(self, bucket):
+        return super().objects(bucket) | self.aliases
 
     def put(self, name, content):
         """Replace the object in one step, as a real store does."""

@@ -19,15 +19,23 @@ class HubHandler(BucketHandler):
             return self.reply(401, "{}")
         if resolve := re.fullmatch(r"/org/model/resolve/main/(.*)", path):
             return self.resolve(unquote(resolve[1]))
-        if "/tree/main/" in path:
-            return self.reply(404, "{}", {"X-Error-Code": "EntryNotFound"})
         if "/tree/" in path:
-            files = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": _COMMIT}
-                for file in hub.folder.iterdir()
-            ]
-            return self.reply(200, json.dumps(files))
+            return self.list_tree(hub.folder / unquote(path.partition("/tree/main/")[2]))
         return self.reply(200, json.dumps({"id": "org/model", "sha": _COMMIT}))
+
+    def list_tree(self, folder):
+        if not folder.is_dir():
+            return self.reply(404, "{}", {"X-Error-Code": "EntryNotFound"})
+        entries = [
+            {
+                "type": "directory" if each.is_dir() else "file",
+                "path": str(each.relative_to(self.server.folder)),
+                "size": each.stat().st_size,
+                "oid": _COMMIT,
+            }
+            for each in folder.iterdir()
+        ]
+        return self.reply(200, json.dumps(entries))
 
     def resolve(self, name):
         hub = self.server

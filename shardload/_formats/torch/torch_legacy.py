@@ -56,6 +56,10 @@ def read(builder: ManifestBuilder, cached: CachedFile) -> Any:
     return root
 
 
+def data_start(builder: ManifestBuilder, cached: CachedFile) -> int:
+    return _read_pickles(builder, cached)[3]
+
+
 def _read_pickles(
     builder: ManifestBuilder, cached: CachedFile
 ) -> tuple[TensorMachine, Any, list[str], int]:

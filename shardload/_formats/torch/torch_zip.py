@@ -49,6 +49,22 @@ def prefetch(builder: ManifestBuilder, cached: CachedFile) -> None:
     archive.prefetch(_description(builder, archive, _folder(archive)))
 
 
+def description_of(builder: ManifestBuilder, cached: CachedFile) -> dict[bytes, bytes]:
+    """By name, torch's records that hold no tensor. Empty for a zip of other files."""
+    archive = Archive(builder, cached, 0, cached.size, PROBE_BYTES)
+    try:
+        folder = _folder(archive)
+    except UnsupportedFormatError:
+        return {}
+    names = sorted(folder + name for name in _KNOWN if folder + name in archive.entries)
+    entries = [archive.entries[name] for name in names]
+    for entry in entries:
+        largest = max(entry.nbytes, entry.room_end - entry.header)
+        builder.allow_bytes(archive.name, shown(entry.name), largest, "max_pickle_bytes")
+    archive.prefetch(entries)
+    return {e.name: archive.contents(e, check=builder.reading.checksum) for e in entries}
+
+
 def saved_name(record: Record) -> str:
     """The stem of the path that `torch.save` was given, which names the folder in its zip."""
     return record.expected_header[4:].partition(b"/data/")[0].decode(errors="replace")

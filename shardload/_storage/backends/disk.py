@@ -7,6 +7,7 @@ import stat
 import threading
 import zlib
 from itertools import pairwise
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from shardload._base.config import KIB, MIB
@@ -97,9 +98,25 @@ class DiskStore(Store):
             raise not_found(self.name(folder))
         return [entry.name + "/" * entry.is_dir() for entry in os.scandir(folder)]
 
+    def files_under(self, folder: str) -> list[str]:
+        files = []
+        for name in self.names_in(folder):
+            path = os.path.join(folder, name)
+            if os.path.islink(link := path.rstrip("/")) and _leads_nowhere_or_up(link):
+                raise UnsupportedFormatError(
+                    f"{self.name(link)} is a link to nothing, or to a folder above it. Remove it."
+                )
+            files += [name + n for n in self.files_under(path)] if name[-1] == "/" else [name]
+        return files
+
     def close(self) -> None:
         self._caches.clear()
         self._bounce_buffers.clear()
+
+
+def _leads_nowhere_or_up(link: str) -> bool:
+    target = Path(os.path.realpath(link))
+    return not target.exists() or any(up.resolve() == target for up in Path(link).parents)
 
 
 def _unreadable(name: str, cause: str) -> IncompleteLoadError:

@@ -44,6 +44,8 @@ class FilesystemStore(Store):
     buffers_reads = True
     # False where the SDK retries by itself and cannot be told not to.
     retried_by_us = True
+    # Whether it has only keys, which one listing gives at every depth, and as they are spelled.
+    is_flat = False
 
     def __init__(self, fs: Any, uri: str, options: Mapping[str, Any], **read_options: Any) -> None:
         self.fs, self.uri, self._options, self._read_options = fs, uri, options, read_options
@@ -152,3 +154,10 @@ class FilesystemStore(Store):
             for path, is_folder in paths
             if path != folder.strip("/")  # the empty object that a console makes for a folder
         ]
+
+    def files_under(self, folder: str) -> list[str] | None:
+        if not self.is_flat:
+            return super().files_under(folder)
+        with self.translating(folder):
+            paths = self.fs.find(folder)
+        return [path[len(folder) + 1 :] for path in paths if path.startswith(f"{folder}/")]

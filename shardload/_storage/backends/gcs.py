@@ -32,6 +32,7 @@ def connect(uri: str, options: Mapping[str, Any], config: Config) -> Store:
 
 class _GcsfsStore(FilesystemStore):
     retried_by_us = False
+    is_flat = True
 
     def fetch(self, file: File, start: int, stop: int) -> bytes:
         return self.fs.cat_file(file.path, start=start, end=stop, generation=file.version or None)

@@ -58,6 +58,8 @@ def _needs_sdk(settings: Mapping[str, Any]) -> bool:
 
 
 class _S3fsStore(FilesystemStore):
+    is_flat = True
+
     def __init__(self, kind: type, uri: str, options: Mapping[str, Any]) -> None:
         super().__init__(kind(**options), uri, options)
         self.fs.retries = 1  # one try; this instance is ours alone, by its config_kwargs

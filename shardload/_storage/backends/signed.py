@@ -29,6 +29,9 @@ class SignedStore(WebStore):
     def names_in(self, folder: str) -> list[str] | None:
         return self.sdk.names_in(folder)
 
+    def files_under(self, folder: str) -> list[str] | None:
+        return self.sdk.files_under(folder)
+
     def join(self, folder: str, name: str) -> str:
         return posixpath.join(folder, name)
 

@@ -1,0 +1,1 @@
+"""A folder of a store → a checked local copy of it."""
