@@ -87,6 +87,7 @@ def export(
     exclude: Globs = None,
     strip_prefix: str = "",
     dtype: torch.dtype | None = None,
+    dequantize: bool = False,
     max_shard_size: int | str = "5GB",
     config: Config | None = None,
 ) -> ExportResult:
@@ -104,6 +105,9 @@ def export(
         strip_prefix: Taken off the front of each name, after filtering.
         dtype: Cast floating tensors to this, but not quantized codes, their scales, or what
             Transformers keeps in float32. It warns of overflows, and of what it cannot tell.
+        dequantize: Multiply FP8 codes by their scales, and leave the scales out. The values have
+            `dtype`, or else the dtype in the model's config.json, or else float32. The config.json
+            that is written no longer calls the model quantized.
         max_shard_size: In bytes, or like "5GB". A larger tensor gets a shard of its own.
         config: Tuning and limits.
     """
@@ -112,6 +116,9 @@ def export(
     most_bytes = parse_size(str(max_shard_size))
     filters = {"include": include, "exclude": exclude, "strip_prefix": strip_prefix}
     options = options_for_values(source, storage_options=storage_options, config=config, **filters)
+    if dequantize:  # all other casts are made later, by `Casts`
+        selection = replace(options.selection, dequantize=True, dequantize_to=dtype)
+        options = replace(options, selection=selection)
     destination = Destination(Location.of(folder, storage_options))
     present = destination.names()
     _require_no_checkpoint(destination, present)
@@ -169,6 +176,8 @@ class _ShardPlan:
         self.manifest, tensors = selected.manifest, _plain_tensors(selected)
         bare_values.require_values(self.manifest.uri, tensors.values(), "export")
         self.files = model_files.beside(checkpoint.source, self.manifest)
+        if checkpoint.options.selection.dequantize:
+            self.files = model_files.dequantized(self.files)
         self.casts = casting.Casts(selected, dtype, self.files.found.get(model_files.CONFIG))
         self.tied = _ties(tensors)
         self.left_out = list(_names_in(selected.extra()))

@@ -35,6 +35,7 @@ def load(
     strip_prefix: str = "",
     add_prefix: str = "",
     dtype: torch.dtype | None = None,
+    dequantize: bool = False,
     byteorder: ByteOrder = None,
     checksum: Checksum | None = None,
     cache: TensorCache | None = None,
@@ -60,6 +61,8 @@ def load(
         strip_prefix: Taken off the front of each name, after filtering.
         add_prefix: Put in front of each name, after that.
         dtype: Cast floating tensors to this as they arrive.
+        dequantize: Multiply FP8 codes by their scales, and leave the scales out. The values have
+            `dtype`, or else the dtype in the model's config.json, or else float32.
         byteorder: "little" or "big", for a file that does not say.
         checksum: Check the file's checksums, or else its store's. "required" also reads whatever
             more that takes, and refuses a load that nothing can verify. True unless `mmap` is.
@@ -86,6 +89,7 @@ def load(
         strip_prefix=strip_prefix,
         add_prefix=add_prefix,
         dtype=dtype,
+        dequantize=dequantize,
         checksum=not mmap if checksum is None else checksum,
         cache=cache,
         progress=progress,

@@ -37,6 +37,7 @@ def load_distributed(
     strip_prefix: str = "",
     add_prefix: str = "",
     dtype: torch.dtype | None = None,
+    dequantize: bool = False,
     byteorder: ByteOrder = None,
     weights_only: bool = True,
     checksum: Checksum = True,
@@ -58,6 +59,8 @@ def load_distributed(
         strip_prefix: Taken off the front of each name, after filtering.
         add_prefix: Put in front of each name, after that.
         dtype: Cast floating tensors to this as they arrive.
+        dequantize: Multiply FP8 codes by their scales, and leave the scales out. The values have
+            `dtype`, or else the dtype in the model's config.json, or else float32.
         byteorder: "little" or "big", for a file that does not say.
         weights_only: Refuse a pickle that would run code, as torch does.
         checksum: Check the file's checksums, or else its store's. "required" also reads whatever
@@ -81,6 +84,7 @@ def load_distributed(
         strip_prefix=strip_prefix,
         add_prefix=add_prefix,
         dtype=dtype,
+        dequantize=dequantize,
         checksum=checksum,
         cache=cache,
         progress=progress,

@@ -39,6 +39,7 @@ def load_into(
     exclude: Globs = None,
     strip_prefix: str = "",
     add_prefix: str = "",
+    dequantize: bool = False,
     byteorder: ByteOrder = None,
     weights_only: bool = True,
     checksum: Checksum = True,
@@ -72,6 +73,7 @@ def load_into(
         exclude: Globs of the saved names to leave out.
         strip_prefix: Removed from the saved names that start with it.
         add_prefix: Then put before every saved name.
+        dequantize: Multiply FP8 codes by their scales, for a model that is not quantized.
         byteorder: The file's byte order, "little" or "big", where it does not say.
         weights_only: False lets the checkpoint run code. Only for files that you trust.
         checksum: Check the file's checksums, or else its store's. "required" also reads whatever
@@ -109,6 +111,9 @@ def load_into(
             cache=cache,
             progress=progress,
         )
+        if dequantize:  # so that each product is rounded once, to its parameter's dtype
+            selection = replace(options.selection, dequantize=True, dequantize_to=torch.float32)
+            options = replace(options, selection=selection)
         folder = Location.of(uri, storage_options)
         elsewhere = (
             None if optimizer_uri is None else _beside(folder, optimizer_uri, storage_options)

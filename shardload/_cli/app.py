@@ -111,6 +111,7 @@ def plan(
     include: arg.Include = None,
     exclude: arg.Exclude = None,
     dtype: arg.Dtype = None,
+    dequantize: arg.Dequantize = False,
     as_json: arg.Json = False,
     config: arg.ConfigFile = None,
     storage: arg.Storage = None,
@@ -121,11 +122,9 @@ def plan(
     source = _source(config, storage)
     with _plain_errors(as_json):
         from shardload._cli import bars
-        from shardload._planning.selection import Selection, select
 
-        manifest = shardload.inspect(uri, weights_only=False, **source)
-        selection = Selection.of(include, exclude, "", "", _dtype(dtype))
-        selected = select(manifest, selection, source["config"])
+        choice = {"include": include, "exclude": exclude, "dtype": _dtype(dtype)}
+        selected = bars.selected_of(uri, dequantize=dequantize, **choice, **source)
         described = bars.describe(selected, split.value, world, device_memory, source["config"])
         if as_json:
             _print_json(described)
@@ -166,6 +165,7 @@ def load(
     include: arg.Include = None,
     exclude: arg.Exclude = None,
     dtype: arg.Dtype = None,
+    dequantize: arg.Dequantize = False,
     byteorder: arg.ByteOrder = None,
     trust: Annotated[
         bool, typer.Option("--no-weights-only", help="Let the checkpoint run any code.")
@@ -182,6 +182,7 @@ def load(
     options |= {"split": split.value, "byteorder": byteorder and byteorder.value}
     with _plain_errors(as_json):
         options |= {"include": include, "exclude": exclude, "dtype": _dtype(dtype)}
+        options["dequantize"] = dequantize
         with shardload.load_distributed(
             uri, world, device=device, weights_only=not trust, **options
         ) as checkpoint:
@@ -196,6 +197,7 @@ def export(
     exclude: arg.Exclude = None,
     strip_prefix: arg.StripPrefix = "",
     dtype: arg.Dtype = None,
+    dequantize: arg.Dequantize = False,
     max_shard_size: Annotated[
         int, typer.Option(parser=arg.size, metavar="SIZE", help="A larger tensor gets its own.")
     ] = "5GB",  # type: ignore[assignment]
@@ -210,7 +212,7 @@ def export(
         from shardload._cli import export
 
         options |= {"dtype": _dtype(dtype), "max_shard_size": max_shard_size}
-        done = shardload.export(source, folder, **options)
+        done = shardload.export(source, folder, dequantize=dequantize, **options)
         (_print_json if as_json else export.show)(done.to_dict())
 
 

@@ -56,6 +56,9 @@ Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only th
 Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Not these tensors.")]
 StripPrefix = Annotated[str, typer.Option(help="Take this off the front of names.")]
 Dtype = Annotated[FloatName | None, typer.Option(help="Cast floating tensors to this.")]
+Dequantize = Annotated[
+    bool, typer.Option("--dequantize", help="Multiply FP8 codes by their scales.")
+]
 ByteOrder = Annotated[ByteOrderName | None, typer.Option(help="For a file with no mark.")]
 RequireChecksum = Annotated[
     bool,

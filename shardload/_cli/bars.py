@@ -6,17 +6,25 @@ from rich.bar import Bar
 from rich.console import Console
 from rich.table import Table
 
+from shardload._api.options import options_for_values
 from shardload._base.config import Config
 from shardload._base.errors import LimitError
 from shardload._base.pausing import gc_paused
 from shardload._base.text import format_size
+from shardload._distributed.channel import Channel
 from shardload._planning.plan import make_plan, smallest_world
 from shardload._planning.selection import Selected
+from shardload._read.checkpoint import run
 
 _MOST_RANKS = 4096
 
 
 @gc_paused()  # across the search for a world, not only within each plan
+def selected_of(uri: str, **keywords: Any) -> Selected:
+    options = options_for_values(uri, **keywords)
+    return run(options, Channel(), lambda checkpoint: checkpoint.selected, head_start=None)
+
+
 def describe(
     selected: Selected, split: Any, world: int | None, memory: int | None, config: Config
 ) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The small files beside a checkpoint that make it a model: its configs and its tokenizer."""
 
+import json
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from shardload._base.config import MIB
 from shardload._base.errors import ShardloadError
+from shardload._planning.dequantization import without_quantization
 from shardload._read.restarts import read_confirmed
 from shardload._storage.source import Source
 from shardload._types.manifest import Manifest
 
 CONFIG = "config.json"
+_OF_QUANTIZERS = ("quantize_config.json", "hf_quant_config.json")
 _NAMES = (
-    *(CONFIG, "generation_config.json", "quantize_config.json", "hf_quant_config.json"),
+    *(CONFIG, "generation_config.json", *_OF_QUANTIZERS),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tekken.json"),
     *("sentencepiece.bpe.model", "spm.model", "source.spm", "target.spm", "tiktoken.model"),
@@ -62,6 +65,16 @@ def beside(source: Source, manifest: Manifest) -> ModelFiles:
             elif (config or folder == named) and path not in own and path not in folders:
                 left.append(name)
     return ModelFiles(found, list(dict.fromkeys(left)) if is_listed else None)
+
+
+def dequantized(files: ModelFiles) -> ModelFiles:
+    """Without all that would make a loader look for codes."""
+    found = {name: data for name, data in files.found.items() if name not in _OF_QUANTIZERS}
+    with suppress(KeyError, ValueError, AttributeError):  # there is none that a loader could read
+        if (plain := without_quantization(saved := json.loads(found[CONFIG]))) != saved:
+            found[CONFIG] = f"{json.dumps(plain, indent=2)}\n".encode()
+    dropped = [name for name in files.found if name not in found]
+    return ModelFiles(found, None if files.left is None else files.left + dropped)
 
 
 def _read(source: Source, path: str) -> bytes | None:

@@ -103,6 +103,11 @@ def keys_of(
         where = file, record.offset, record.crc, record.swap_width, item.start, item.stop
         how = item.dtype, item.region, item.origin, frozenset(item.bits or ())
         sources[item.target].append((where, how))
+        if item.scaled_by:  # the items of the scales come before those of their codes
+            scaling, scales = item.scaled_by
+            sources[item.target] += scaling.block, scaling.origin, scaling.region, *sources[scales]
+            if scales in unversioned:
+                unversioned.add(item.target)
     return {
         index: (context, devices[index], demand.targets[index][:2], *found)
         for index, found in sources.items()

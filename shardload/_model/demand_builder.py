@@ -32,7 +32,7 @@ class DemandBuilder:
 
     def __init__(self, checkpoint: Checkpoint, selected: Selected, built: Any) -> None:
         self.checkpoint, self.options, self.selected = checkpoint, checkpoint.options, selected
-        self.manifest, self.uri = checkpoint.manifest, checkpoint.manifest.uri
+        self.manifest, self.uri = selected.manifest, selected.manifest.uri
         self._resolver = checkpoint.resolver(built)
         self._share = Share()
         self._devices: list[torch.device] = []
@@ -56,7 +56,7 @@ class DemandBuilder:
         target = demand.add_target(Target(dtype, layout.local_shape))
         for box, origin in layout.boxes:
             demand.add_box(dense, box, target, origin)
-        self._devices.append(layout.device)
+        self._devices += [layout.device] * (len(demand.targets) - target)  # its scales too
         self._used.add(dense)
         if local is not None:
             self._given[target] = local

@@ -8,9 +8,11 @@ from torch.nn.parameter import is_lazy
 
 from shardload._base.text import listed, quoted
 from shardload._model.names import canonical
+from shardload._planning.dequantization import DTYPES, FP8
 from shardload._planning.quantization import scales_by_codes
 from shardload._planning.selection import records_under
 from shardload._types.manifest import Manifest, TensorInfo
+from shardload._types.tree import Tiled
 
 
 class Scales:
@@ -22,13 +24,24 @@ class Scales:
 
     def separation(self, loaded: Mapping[str, TensorInfo], missing: Collection[str]) -> str | None:
         """Why it would be wrong to load just these, by key. It can follow the checkpoint's name."""
+        for key, info in loaded.items():
+            own = self._own.get(key)
+            if own is not None and own.dtype not in DTYPES and _is_dequantized(info):
+                return (
+                    f"would be dequantized, but the model's {quoted(canonical(key))} is "
+                    f"{own.dtype}. Build it in 16 bits or more, or leave dequantize out."
+                )
         taken = self._saved_names(loaded.values()) if self._by_codes else set()
         for codes, scales in self._by_codes.items():
             if codes in taken and (left := [name for name in scales if name not in taken]):
+                is_fp8 = self._saved[codes].dtype in FP8
+                otherwise = (
+                    "pass dequantize=True" if is_fp8 else "use a checkpoint that is not quantized"
+                )
                 return (
                     f"is quantized: {quoted(codes)} means nothing without {listed(left, 3)}, which "
                     "would not be loaded. Load both into a model that is quantized in the same "
-                    "way, or use a checkpoint that is not quantized."
+                    f"way, or {otherwise}."
                 )
         absent = set(missing)
         for key, scales in scales_by_codes(self._described()).items() if absent else ():
@@ -65,3 +78,7 @@ class Scales:
             for key, tensor in self._own.items()
             if not is_lazy(tensor)
         }
+
+
+def _is_dequantized(info: TensorInfo) -> bool:
+    return type(info.node) is Tiled and any(piece.view.scaling for piece in info.node.pieces)

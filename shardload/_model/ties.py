@@ -36,6 +36,8 @@ def contradiction(uri: str, name: str, other: str | None, remedy: str) -> Mismat
 
 
 def _views_equal(left: View, right: View, records: Sequence[Record]) -> bool | None:
+    if left.scaling != right.scaling:
+        return None
     if (left.dtype, left.region, left.bits) != (right.dtype, right.region, right.bits):
         return None
     if left.record == right.record:

@@ -68,10 +68,16 @@ class Blocks:
                 if part in share.slots:
                     continue
                 if isinstance(part, Tiled):
-                    share.slots[part] = box_slot(share, part, Box.whole(part.shape), dtype)
+                    whole, saved_on = Box.whole(part.shape), self._location_of(part)
+                    share.slots[part] = box_slot(share, part, whole, dtype, saved_on)
                 else:
                     share.slots[part] = self._view_slot(share, targets, part, dtype)
         return share
+
+    def _location_of(self, tiled: Tiled) -> str:
+        """Dequantized values belong where their codes were saved from."""
+        codes = (piece.view for piece in tiled.pieces[:1] if piece.view.scaling)
+        return next((self._records[view.record].location for view in codes), "cpu")
 
     def dtype_of(self, info: TensorInfo, part: Dense) -> torch.dtype:
         return self._dtype if self._dtype and part in self.cast_parts(info) else part.dtype
@@ -111,9 +117,11 @@ class Blocks:
         return Slot(target, dtype, _shared_region(offset, view.shape, view.stride), view.bits)
 
 
-def box_slot(share: Share, dense: Dense, box: Box, dtype: torch.dtype) -> Slot:
+def box_slot(
+    share: Share, dense: Dense, box: Box, dtype: torch.dtype, location: str = "cpu"
+) -> Slot:
     """Add a target that holds `box` of a saved tensor, contiguously."""
-    target = share.demand.add_target(Target(dtype, box.shape))
+    target = share.demand.add_target(Target(dtype, box.shape, location))
     share.demand.add_box(dense, box, target, (0,) * len(box.shape))
     return Slot(target, dtype, Region(0, box.shape, contiguous_stride(box.shape)))
 

@@ -126,6 +126,10 @@ class Footprints:
                     step = view.stride[0] * view.dtype.itemsize if view.shape else 0
                     rows = (box.origin[0], box.shape[0]) if view.shape else (0, 1)
                     pieces.append((view.record, *span_of(view), step, *rows, height))
+                # Nearly every rank has some rows, and so wants all of their scales.
+                for dense in (view.scaling.scales, *view.scaling.unused) if view.scaling else ():
+                    scales = (piece.view for piece in pieces_of(dense))
+                    pieces += ((v.record, *span_of(v), 0, 0, 1, -1) for v in scales)
         self._tensors = numpy.array(tensors, numpy.int64).reshape(-1, 2).T
         self._pieces = numpy.array(pieces, numpy.int64).reshape(-1, 7).T
 

@@ -105,14 +105,14 @@ def never_cast(manifest: Manifest) -> frozenset[Dense]:
     if (parts := _known.get(manifest)) is None:
         tensors = manifest.tensors
         names = {n for codes, scales in scales_by_codes(tensors).items() for n in (codes, *scales)}
-        names.update(n for n, info in tensors.items() if _may_hide_codes(info))
+        names.update(n for n, info in tensors.items() if may_hide_codes(info))
         if manifest.part_of:  # codes and their scales may be in different files
             names.update(n for n, info in tensors.items() if _may_have_lost_its_pair(info, tensors))
         parts = _known[manifest] = frozenset(p for name in names for p in tensors[name].parts)
     return parts
 
 
-def _may_hide_codes(info: TensorInfo) -> bool:
+def may_hide_codes(info: TensorInfo) -> bool:
     """The tensors inside a pickled object, or set as a tensor's attributes, have no names."""
     return (
         len(info.parts) > 1

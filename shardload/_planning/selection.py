@@ -11,7 +11,8 @@ from shardload._base.errors import CorruptCheckpointError, MismatchError
 from shardload._base.text import listed, nearest, quoted
 from shardload._formats.naming import name_tensors
 from shardload._formats.pickles.allowlist import refusal_of
-from shardload._planning import pruning, renaming
+from shardload._planning import dequantization, pruning, renaming
+from shardload._planning.dequantization import Quantization
 from shardload._planning.name_filter import NameFilter
 from shardload._types.manifest import Manifest, Path, TensorInfo
 from shardload._types.tree import BRANCHES, Global, mapping_of, nodes_in, pieces_of
@@ -26,6 +27,8 @@ class Selection:
     strip_prefix: str = ""
     add_prefix: str = ""
     dtype: torch.dtype | None = None
+    dequantize: bool = False
+    dequantize_to: torch.dtype | None = None  # None is the model's dtype
 
     @classmethod
     def of(
@@ -35,13 +38,17 @@ class Selection:
         strip_prefix: str,
         add_prefix: str,
         dtype: torch.dtype | None,
+        dequantize: bool = False,
     ) -> "Selection":
         if dtype is not None and not (isinstance(dtype, torch.dtype) and can_cast(dtype)):
             raise ValueError(f"dtype must be a floating torch.dtype, not {dtype!r}")
+        if dequantize and dtype not in (None, *dequantization.DTYPES):
+            raise ValueError(f"dequantize needs a dtype of 16 bits or more, not {dtype}")
         included = None if include is None else _globs(include)
         if included == ():
             raise ValueError("include is empty; pass None to load everything")
-        return cls(included, _globs(exclude or ()), strip_prefix, add_prefix, dtype)
+        scaled = (True, dtype) if dequantize else (False, None)
+        return cls(included, _globs(exclude or ()), strip_prefix, add_prefix, dtype, *scaled)
 
     @property
     def is_filtered(self) -> bool:
@@ -68,16 +75,26 @@ def can_cast(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2  # it packs two values
 
 
-def select(manifest: Manifest, selection: Selection, config: Config) -> Selected:
-    root, tensors = manifest.root, manifest.tensors
+def select(
+    manifest: Manifest, selection: Selection, config: Config, said: Quantization | None = None
+) -> Selected:
     dropped = _left_out(manifest, selection)
+    needed: Iterable[str] = ()
+    if selection.dequantize:
+        said, saved = said or Quantization(), manifest.tensors
+        manifest, names = dequantization.dequantized(
+            manifest, {info.name for info in dropped}, said, selection.dequantize_to or said.dtype
+        )
+        dropped = [info for name, info in manifest.tensors.items() if name in names]
+        needed = saved.keys() - manifest.tensors.keys()
+    root, tensors = manifest.root, manifest.tensors
     if dropped:
         root = pruning.without(root, (info.path for info in dropped))
         names = {info.name for info in dropped}
         tensors = {name: info for name, info in tensors.items() if name not in names}
     if not manifest.all_is_allowed and selection.is_filtered:
         root = pruning.without(root, _refused_and_left_out(root, tensors, selection))
-    if disputed := [name for name in manifest.disputed if name in tensors]:
+    if disputed := [name for name in manifest.disputed if name in tensors or name in needed]:
         error = CorruptCheckpointError(
             f"{manifest.disputed[disputed[0]]}. If that file is from another checkpoint, restore "
             f"the right one. If each rank has its own {listed(disputed, 3)}, pass exclude=."
@@ -92,9 +109,10 @@ def select(manifest: Manifest, selection: Selection, config: Config) -> Selected
 
 
 def records_under(tensors: Iterable[TensorInfo]) -> frozenset[int]:
-    return frozenset(
-        piece.view.record for info in tensors for part in info.parts for piece in pieces_of(part)
-    )
+    """With those of the scales of dequantized tensors."""
+    views = [piece.view for info in tensors for part in info.parts for piece in pieces_of(part)]
+    views += [piece.view for v in views if v.scaling for piece in pieces_of(v.scaling.scales)]
+    return frozenset(view.record for view in views)
 
 
 def _globs(globs: str | Iterable[str]) -> tuple[str, ...]:

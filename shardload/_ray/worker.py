@@ -18,6 +18,7 @@ from shardload._distributed.devices import Device
 from shardload._distributed.node import this_device, this_node
 from shardload._memory.allocation import Allocation
 from shardload._memory.allocator import tensor_over
+from shardload._memory.scaling import apply_scales
 from shardload._planning.selection import Selected
 from shardload._ray.rendezvous import ActorChannel, Entries, Rendezvous
 from shardload._read.checkpoint import Checkpoint
@@ -217,12 +218,16 @@ def hand_over(actor: Any, worker: _Worker, resolver: Resolver, report: Report) -
         report=report,
         actor=actor if worker.setup.is_borrowed else None,
     )
-    load.allocation.commit(report.checksum)
 
 
 def settle(_: Any, worker: _Worker) -> None:
     """Give back all but the tensors, now that no rank can be lost any more."""
     _end_load(worker)
+    # Until now, the load could have run again, and brought some of the codes anew.
+    allocation, shard = worker.loaded.allocation, worker.loaded.shard
+    apply_scales(allocation.demand.items, allocation.targets)
+    if shard is not None:
+        allocation.commit(shard.report.checksum)
 
 
 def apply(_: Any, worker: _Worker, function: Callable[[Shard | None], Any]) -> Any:

@@ -16,7 +16,7 @@ def require_agreement(channel: Channel, options: LoadOptions, same: Mapping[str,
     """`same` holds further keywords of the call that must be the same on all ranks."""
     reading = options.reading
     own = {**same, "checksum": reading.checksum_keyword, "byteorder": reading.byteorder}
-    own |= {"weights_only": reading.weights_only}
+    own |= {"weights_only": reading.weights_only, "dequantize": options.selection.dequantize}
     calls = channel.gather((options.location.name, {k: _brief(v) for k, v in own.items()}))
     for rank, (name, keywords) in enumerate(calls):
         first_name, first = calls[0]

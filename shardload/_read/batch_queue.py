@@ -8,6 +8,7 @@ import torch
 from shardload._memory.allocation import Allocation
 from shardload._memory.allocator import free_bytes
 from shardload._memory.destinations import Destinations
+from shardload._memory.scaling import apply_scales
 from shardload._planning.batches import batches_of
 from shardload._planning.checking import demands_to_verify
 from shardload._planning.ranges import merged, ranges_of
@@ -73,6 +74,7 @@ class BatchQueue:
         self._fill_up()
         share, allocation, transfer = self._flying.popleft()
         self._session.finish(transfer, is_last=not self.has_more)
+        apply_scales(allocation.demand.items, allocation.targets)
         builder = Builder(self._resolver, share.slots, allocation.targets, self._device)
         built = builder.build([info.node for info in share.tensors])
         self._last_bytes = _memory(share)

@@ -16,7 +16,9 @@ from shardload._formats.pickles.allowlist import refusal_of
 from shardload._formats.reader import read_manifest
 from shardload._memory.allocation import Allocation
 from shardload._memory.mapping import mapped_targets
+from shardload._memory.scaling import apply_scales
 from shardload._planning.checking import demands_to_verify, require_checksums
+from shardload._planning.dequantization import Quantization
 from shardload._planning.selection import Selected, select
 from shardload._planning.splits import Split, share_of
 from shardload._read.agreement import require_agreement
@@ -25,6 +27,7 @@ from shardload._read.options import LoadOptions
 from shardload._read.report import Report
 from shardload._read.restarts import Restarts, doubting
 from shardload._read.session import Session
+from shardload._read.settings_files import settings_beside
 from shardload._rebuild.resolver import Resolver
 from shardload._types.manifest import Manifest
 from shardload._types.work import NOWHERE, Demand, Share
@@ -56,6 +59,7 @@ class Checkpoint:
     ) -> None:
         self.options, self.channel, self.source, self.manifest = options, channel, source, manifest
         self._attempt = attempt
+        self.quantization: Quantization | None = None  # known if it is to be dequantized
         self._retries = source.retries + attempt.earlier_retries() if attempt else 0
 
     @cached_property
@@ -70,10 +74,16 @@ class Checkpoint:
             disputed = {name: why for name, why in manifest.disputed.items() if name not in others}
             manifest = replace(manifest, disputed=disputed)
         with gc_paused():
-            selected = select(manifest, self.options.selection, self.options.config)
+            selected = select(
+                manifest, self.options.selection, self.options.config, self.quantization
+            )
         if self.options.reading.required:
             require_checksums(selected)
         return selected
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        """A JSON file beside the weights, if there is one. Rank 0 reads it for all."""
+        return self.channel.from_leader(lambda: settings_beside(self.source, self.manifest, name))
 
     def open_another(self, options: LoadOptions) -> "Checkpoint":
         """One that is closed, and started again, together with this one."""
@@ -124,6 +134,7 @@ class Checkpoint:
         """
         with self.session(allocation.devices) as session:
             report = session.read(self.channel, allocation, skipped, device)
+        apply_scales(allocation.demand.items, allocation.targets)
         allocation.commit(report.checksum)
         return report
 
@@ -180,7 +191,10 @@ class _Attempt(ExitStack):
         manifest = channel.from_leader(read)
         self._restarts.compare(self._opened, manifest)
         self._opened += 1
-        return Checkpoint(options, channel, source, manifest, self)
+        checkpoint = Checkpoint(options, channel, source, manifest, self)
+        if options.selection.dequantize:
+            checkpoint.quantization = Quantization.of(checkpoint.settings("config.json") or {})
+        return checkpoint
 
 
 def attempts(

@@ -39,10 +39,22 @@ class View:
     requires_grad: bool = False
     bits: dict[str, bool] | None = None  # torch's lazy "conj" and "neg"
     is_storage: bool = False
+    scaling: Scaling | None = None  # only in a `Tiled`, whose dtype is that of the products
 
     @property
     def region(self) -> Region:
         return Region(self.offset, self.shape, self.stride)
+
+
+class Scaling(NamedTuple):
+    """What a view's FP8 codes are to be multiplied by. It holds for any part of that view too."""
+
+    scales: Dense
+    shape: Shape  # of the tensor of codes
+    block: Shape  # how many of them share a scale, along each dimension
+    origin: Shape  # in that tensor, of the piece that was saved at `region`
+    region: Region
+    unused: tuple[Dense, ...]  # scales of activations, which a store's checksum covers too
 
 
 class Piece(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from shardload._types.checksum import PartialCrc
 from shardload._types.geometry import Box, Region, Shape, add, subtract
 from shardload._types.manifest import Record, TensorInfo
-from shardload._types.tree import Dense, pieces_of
+from shardload._types.tree import Dense, Scaling, pieces_of
 
 if TYPE_CHECKING:
     import torch
@@ -47,19 +47,24 @@ class ReadItem(NamedTuple):
     region: Region | None = None
     origin: Shape = ()
     bits: dict[str, bool] | None = None
+    scaled_by: tuple[Scaling, int] | None = None  # with the target that gets the scales
 
 
 @dataclass(slots=True)
 class Demand:
     targets: list[Target] = field(default_factory=list)
     items: list[ReadItem] = field(default_factory=list)
+    scales: dict[Dense, int] = field(default_factory=dict)  # their targets
 
     def add_target(self, target: Target) -> int:
         self.targets.append(target)
         return len(self.targets) - 1
 
     def add_box(self, dense: Dense, box: Box, target: int, origin: Shape) -> None:
-        """Ask for `box` of a saved tensor, to be placed at `origin` in a target."""
+        """Ask for `box` of a saved tensor, to be placed at `origin` in a target.
+
+        If it is dequantized, this adds targets for its scales.
+        """
         for piece in pieces_of(dense):
             if (common := box.overlap(piece.box)) is None:
                 continue
@@ -67,9 +72,19 @@ class Demand:
             region = view.region.part(Box(subtract(common.origin, piece.box.origin), common.shape))
             start, stop = region.offset * view.dtype.itemsize, region.reach * view.dtype.itemsize
             at = add(origin, subtract(common.origin, box.origin))
+            by = view.scaling and (view.scaling, self._add_scales(view.scaling, target))
             self.items.append(
-                ReadItem(view.record, start, stop, target, view.dtype, region, at, view.bits)
+                ReadItem(view.record, start, stop, target, view.dtype, region, at, view.bits, by)
             )
+
+    def _add_scales(self, scaling: Scaling, beside: int) -> int:
+        location = self.targets[beside].location
+        for dense in (scaling.scales, *scaling.unused):
+            if dense not in self.scales:
+                self.scales[dense] = self.add_target(Target(dense.dtype, dense.shape, location))
+                whole = Box.whole(dense.shape)
+                self.add_box(dense, whole, self.scales[dense], whole.origin)
+        return self.scales[scaling.scales]
 
 
 class Slot(NamedTuple):

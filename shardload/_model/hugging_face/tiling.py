@@ -43,7 +43,7 @@ class Tiling(torch.Tensor):
         return cls(dense.shape, dtype, list(pieces_of(dense)))
 
     def node(self) -> Tiled:
-        stored = {piece.view.dtype for piece in self.pieces}
+        stored = {torch.float32 if view.scaling else view.dtype for _, view in self.pieces}
         dtype = stored.pop() if len(stored) == 1 else self.dtype
         return Tiled(dtype, tuple(self.shape), tuple(self.pieces))
 
