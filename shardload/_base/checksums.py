@@ -13,6 +13,10 @@ class Crc(NamedTuple):
     join: Callable[[int, int, int], int]  # (of the first run, of the second, the second's length)
     nbytes: int
 
+    def extend(self, crc: int, data: memoryview, known: int | None) -> int:
+        """`update`, with no pass over `data` if its own CRC is `known`."""
+        return self.update(data, crc) if known is None else self.join(crc, known, len(data))
+
 
 # A CRC can be taken of ranges in any order, and joined.
 CRCS = {

@@ -5,12 +5,13 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import Event, Lock
 from typing import Self, TypeVar
 
 from zlib_ng import zlib_ng
 
+from shardload._base.checksums import CRCS, Crc
 from shardload._base.config import MIB, Config
 from shardload._base.errors import IncompleteLoadError
 from shardload._storage.location import Location
@@ -20,6 +21,8 @@ from shardload._types.manifest import File
 
 log = logging.getLogger("shardload")
 T = TypeVar("T")
+
+CRC_32 = CRCS["CRC-32"]
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 5.0
 _LONGEST_ASKED_WAIT_S = 300.0  # the Hub counts requests in windows of five minutes
@@ -36,9 +39,11 @@ class Interrupted(Exception):
 
 
 class Source:
+    has_cache = False
+
     def __init__(self, location: Location, config: Config) -> None:
         self.location, self.config = location, config
-        self.bytes_read = self.requests = self.retries = 0
+        self.bytes_read = self.bytes_from_cache = self.requests = self.retries = 0
         self.latency_s = math.inf  # of the quickest answer so far
         # By path and range, of what `stat` and `read` gave. They tell two readings apart.
         self.crcs: dict[tuple[str, int, int], int] = {}
@@ -94,13 +99,23 @@ class Source:
 
     def read(self, file: File, start: int, stop: int, *, fresh: bool = False) -> bytearray:
         data = bytearray(stop - start)
-        with RangeReader(self, file, start, stop, fresh=fresh) as stream:
-            stream.skip_to(start)
-            for at in range(0, len(data), MIB):
-                stream.fill(memoryview(data)[at : at + MIB])
-            stream.skip_to(stream.stop)
+        for stream in self.readers(file, start, stop, fresh=fresh):
+            with stream:
+                stream.skip_to(start)
+                for at in range(0, len(data), MIB):
+                    stream.fill(memoryview(data)[at : at + MIB])
+                stream.skip_to(stream.stop)
         self.crcs[file.path, start, stop] = zlib_ng.crc32(data)
         return data
+
+    def readers(
+        self, file: File, start: int, stop: int, *, fresh: bool = False, algorithm: Crc = CRC_32
+    ) -> Iterator["RangeReader"]:
+        """Read each to its end. Another follows only if a cache gave the one before damaged bytes.
+
+        `algorithm` is that of their `last_crc`.
+        """
+        yield RangeReader(self, file, start, stop, fresh=fresh)
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -137,9 +152,12 @@ class Source:
         # Doubling lets a link that is slow for everyone finish.
         return min(self.config.timeout_s, max(self.config.stall_s, usual) * 2 ** min(stalls, 20))
 
-    def count(self, *, nbytes: int = 0, requests: int = 0, retries: int = 0) -> None:
+    def count(
+        self, *, nbytes: int = 0, from_cache: int = 0, requests: int = 0, retries: int = 0
+    ) -> None:
         with self._lock:
             self.bytes_read += nbytes
+            self.bytes_from_cache += from_cache
             self.requests += requests
             self.retries += retries
 
@@ -167,6 +185,7 @@ class RangeReader:
         self._body: Body | None = None
         self.position = start
         self.seconds = 0.0
+        self.last_crc: int | None = None  # of what `fill` last gave, if that had to be taken anyway
 
     def __enter__(self) -> "RangeReader":
         return self

@@ -27,7 +27,14 @@ class Stalled(Transient):
 
 
 class NoChecksum(Exception):
-    """The store has no checksum of an object that we could use. The message says why."""
+    """The store has no checksum of an object that we could use. The message says why.
+
+    It `is_lasting` if that is a fact about the object, whoever asks and whenever.
+    """
+
+    def __init__(self, reason: str, *, is_lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.is_lasting = is_lasting
 
 
 class Body(ABC):

@@ -35,8 +35,7 @@ def test_the_least_recently_used_entry_that_nobody_holds_is_evicted(folder):
 def test_reserved_room_is_not_given_twice(folder):
     with folder.reserve(3 * MIB) as first:
         assert folder.reserve(MIB) is None
-        with folder.reserve(MIB, at_least=1) as rest:
-            assert rest.nbytes == MIB // 2
+        assert folder.reserve(MIB // 4, onto=first).nbytes == 13 * MIB // 4
         first.spend(MIB)
         folder.reserve(MIB).close()
 
@@ -44,7 +43,7 @@ def test_reserved_room_is_not_given_twice(folder):
 def test_a_killed_process_holds_nothing_and_its_leavings_are_cleared(folder):
     path = add(folder, "a", "tmp-1")
     (folder.path / "reserved-1").write_bytes(bytes(3 * MIB))
-    hold = "import fcntl,os,sys\nfor p in sys.argv[1:]: fcntl.flock(os.open(p,0),fcntl.LOCK_SH)\n"
+    hold = "import fcntl,os,sys\nfor p in sys.argv[1:]: fcntl.flock(os.open(p,0),fcntl.LOCK_EX)\n"
     command = [sys.executable, "-c", hold + "print(flush=True); input()"]
     with subprocess.Popen([*command, *folder.path.iterdir()], stdin=-1, stdout=-1) as holder:
         holder.stdout.readline()

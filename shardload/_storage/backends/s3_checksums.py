@@ -49,9 +49,10 @@ def from_headers(file: File, headers: Mapping[str, str], call: Call) -> StoredCh
     known = (*_ALGORITHMS, *_NOT_CHECKED)
     kind = next((k for k in known if f"x-amz-checksum-{k.lower()}" in headers), None)
     if kind is None:
-        raise NoChecksum("it was uploaded without one")
+        raise NoChecksum("it was uploaded without one", is_lasting=True)
     if kind in _NOT_CHECKED:
-        raise NoChecksum(f"S3 keeps its {kind}, and only a CRC or a SHA can be checked")
+        reason = f"S3 keeps its {kind}, and only a CRC or a SHA can be checked"
+        raise NoChecksum(reason, is_lasting=True)
     algorithm = _ALGORITHMS[kind]
     encoded, _, count = headers[f"x-amz-checksum-{kind.lower()}"].partition("-")
     stored = _decoded(algorithm, encoded)

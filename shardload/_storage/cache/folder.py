@@ -3,8 +3,10 @@
     CACHE_DIR/v1/             its lock is held while room is made
         KIND-HASH/            an entry; its users share its lock, and its mtime is its last use
             tmp*              unfinished work, removed once nobody holds the entry
-        reserved-RANDOM       locked by a writer; its length is what that has yet to write
-        removed-RANDOM/       an entry on its way out
+            tmp-OWNER-*       the same, removed once that reservation has ended. While it ends in
+                              ".part", the reservation accounts for its size
+        reserved-OWNER        locked by a writer; its length is what that has yet to write
+        removed-RANDOM        on its way out
 
 The layout is a stored format: another one needs another version.
 """
@@ -13,10 +15,11 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +27,8 @@ from shardload._base.config import Config
 from shardload._storage.cache import locks
 
 LAYOUT = "v1"
+UNFINISHED = ".part"
+_OWNED = re.compile(r"tmp-([0-9a-f]{32})-")
 # With no limit given, the cache may take this much of what is free or already its own.
 _SHARE_OF_DISK = 0.8
 _WAIT_S = 5.0
@@ -72,6 +77,7 @@ class Reservation:
 
     def __init__(self, path: Path, nbytes: int) -> None:
         self._path, self.nbytes = path, nbytes
+        self.owner = path.name.removeprefix("reserved-")
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             locks.acquire(self._fd)
@@ -126,35 +132,64 @@ class CacheFolder:
                         return entry
         raise TimeoutError(f"another process keeps {self.path / name} locked")
 
-    def reserve(self, nbytes: int, *, at_least: int | None = None) -> Reservation | None:
-        """Make room for `nbytes`, by evicting entries that nobody holds, least recently used first.
+    def reserve(
+        self,
+        nbytes: int,
+        *,
+        onto: Reservation | None = None,
+        ahead: int = 0,
+        keep: Collection[str] = (),
+    ) -> Reservation | None:
+        """Make room, by evicting entries that nobody holds, least recently used first.
 
-        With `at_least`, as much of `nbytes` as can be had. If there is too little, it evicts only
-        what is over the limit anyway, and returns None.
+        If that would not be enough, it evicts only what is over the limit anyway, and returns None.
+
+        Args:
+            nbytes: The room that is needed.
+            onto: A reservation to add it to, in place of a new one.
+            ahead: How much more to take, if others are left with plenty.
+            keep: The names of entries to treat as held.
         """
         with self._opened() as folder:
             if not locks.acquire(folder, wait_s=_WAIT_S):
                 raise TimeoutError(f"another process keeps {self.path} locked")
-            held, idle = self._survey(folder)
+            held, idle = self._survey(folder, keep)
             used = held + sum(size for _, _, size in idle)
-            free = shutil.disk_usage(self.path).free
-            limit = min(self._cache_bytes or int(_SHARE_OF_DISK * (used + free)), used + free)
-            needed = nbytes if at_least is None else at_least
-            wanted = min(nbytes, limit - held) if needed <= limit - held else 0
+            most = used + shutil.disk_usage(self.path).free
+            limit = min(self._cache_bytes or int(_SHARE_OF_DISK * most), most)
+            wanted = nbytes if held + nbytes <= limit else 0
+            if ahead and wanted and used + wanted > limit:
+                wanted += limit // 100  # or each of the next few bytes would need another survey
             for _, name, size in sorted(idle):
                 if used + wanted > limit and _evict(folder, name):
                     used -= size
-            room = min(wanted, limit - used)
-            reservation = (
-                Reservation(self.path / _unique("reserved"), room) if room >= needed else None
-            )
+            reservation = None
+            if (spare := limit - used - nbytes) >= 0:
+                room = nbytes + min(ahead, spare // 8)
+                if reservation := onto:
+                    reservation.spend(-room)
+                else:
+                    reservation = Reservation(self.path / _unique("reserved"), room)
         for removed in self.path.glob("removed-*"):  # slow, so the lock is not held
+            with contextlib.suppress(OSError):
+                removed.unlink()
             shutil.rmtree(removed, ignore_errors=True)
         return reservation
 
-    def _survey(self, folder: int) -> tuple[int, list[tuple[int, str, int]]]:
+    def is_alive(self, owner: str) -> bool:
+        """Whether the reservation of that `owner` is still open."""
+        try:
+            fd = os.open(self.path / f"reserved-{owner}", os.O_RDONLY | os.O_NOFOLLOW)
+        except OSError:
+            return False
+        try:
+            return not locks.acquire(fd, shared=True)
+        finally:
+            locks.release(fd)
+
+    def _survey(self, folder: int, keep: Collection[str]) -> tuple[int, list[tuple[int, str, int]]]:
         """The bytes that are in use, and the last use, name and size of each idle entry."""
-        held, idle = 0, []
+        held, idle, owners = 0, [], set()
         # Reservations first: bytes written meanwhile are then counted twice, and not missed.
         for name in sorted(os.listdir(folder), key=lambda name: not name.startswith("reserved-")):
             if name.startswith("removed-"):
@@ -164,16 +199,21 @@ class CacheFolder:
             except OSError:  # gone since, or a link
                 continue
             try:
-                status, in_use = os.fstat(fd), not locks.acquire(fd)
+                status = os.fstat(fd)
                 if not stat.S_ISDIR(status.st_mode):
-                    held += status.st_size if in_use else 0
-                    if not in_use:
+                    if locks.acquire(fd, shared=True):
                         (self.path / name).unlink(missing_ok=True)
-                elif in_use:
-                    held += _disk_bytes(self.path / name)
+                    else:
+                        held += status.st_size
+                        owners.add(name.removeprefix("reserved-"))
+                    continue
+                is_held = not locks.acquire(fd)
+                _clear_unfinished(folder, fd, owners, is_held=is_held)
+                size = _disk_bytes(self.path / name, set())
+                if is_held or name in keep:
+                    held += size
                 else:
-                    _clear_unfinished(folder, fd, status)
-                    idle.append((status.st_mtime_ns, name, _disk_bytes(self.path / name)))
+                    idle.append((status.st_mtime_ns, name, size))
             finally:
                 locks.release(fd)
         return held, idle
@@ -236,25 +276,27 @@ def _evict(folder: int, name: str) -> bool:
         locks.release(fd)
 
 
-def _clear_unfinished(folder: int, entry: int, status: os.stat_result) -> None:
+def _clear_unfinished(folder: int, entry: int, owners: set[str], *, is_held: bool) -> None:
+    status = os.fstat(entry)
     for name in os.listdir(entry):
-        if name.startswith("tmp"):
-            if stat.S_ISDIR(os.lstat(name, dir_fd=entry).st_mode):
+        owned = _OWNED.match(name)
+        if owned[1] not in owners if owned else name.startswith("tmp") and not is_held:
+            with contextlib.suppress(FileNotFoundError):
                 os.rename(name, _unique("removed"), src_dir_fd=entry, dst_dir_fd=folder)
-            else:
-                os.unlink(name, dir_fd=entry)
             os.utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))  # that was no use
 
 
-def _disk_bytes(path: str | Path) -> int:
-    """Blocks, not lengths: files have holes."""
+def _disk_bytes(path: str | Path, inodes: set[int]) -> int:
+    """Blocks, not lengths: files may have holes, or several names."""
     total = 0
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as found:
         total += os.lstat(path).st_blocks * 512
         for item in found:
+            is_reserved = item.name.endswith(UNFINISHED) and _OWNED.match(item.name)
             with contextlib.suppress(FileNotFoundError):
                 if item.is_dir(follow_symlinks=False):
-                    total += _disk_bytes(item.path)
-                else:
+                    total += _disk_bytes(item.path, inodes)
+                elif not is_reserved and item.inode() not in inodes:
                     total += item.stat(follow_symlinks=False).st_blocks * 512
+                    inodes.add(item.inode())
     return total

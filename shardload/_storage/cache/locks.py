@@ -1,7 +1,9 @@
 """Locks between processes. They end with their process, and no wait for one is unbounded."""
 
+import contextlib
 import fcntl
 import os
+import struct
 import time
 
 _POLL_S = 0.005
@@ -26,3 +28,23 @@ def release(fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_UN)
     finally:
         os.close(fd)
+
+
+def acquire_range(fd: int, start: int, stop: int) -> bool:
+    """Lock some offsets against every other opening of the file, in this process too."""
+    try:
+        _lock_range(fd, fcntl.F_WRLCK, start, stop - start)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def release_ranges(fd: int) -> None:
+    """Unlock and close."""
+    with contextlib.suppress(OSError):
+        _lock_range(fd, fcntl.F_UNLCK, 0, 0)
+    os.close(fd)
+
+
+def _lock_range(fd: int, kind: int, start: int, length: int) -> None:
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
