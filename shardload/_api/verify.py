@@ -51,7 +51,7 @@ def verify(
         weights_only: Whether to refuse classes that a load would refuse. No code runs either way.
         checksum: "required" refuses, before reading, an object that nothing can verify.
         progress: Whether to draw a bar, or a function of the bytes done and the total.
-        config: Tuning and limits.
+        config: Tuning and limits. Its disk cache is not used.
     """
     options = load_options(
         uri,
@@ -66,7 +66,8 @@ def verify(
     )
     is_filtered = options.selection.is_filtered
     reading = replace(options.reading, folder="main, naming the rest" if is_filtered else "all")
-    options = replace(options, reading=replace(reading, thorough=True))
+    uncached = replace(options.config, cache_dir=None)  # the question is about the source
+    options = replace(options, reading=replace(reading, thorough=True), config=uncached)
     if world is None:
         return run(options, Channel(), _verify_here)
     from shardload._ray.world import RayWorld

@@ -47,7 +47,11 @@ def read_manifest(source: Source, reading: ParseOptions) -> Manifest:
         root=found.root,
         globals=frozenset(builder.globals),
         store=StoreTraits(
-            store.is_local, store.buffers_reads, store.is_encrypted, source.latency_s
+            store.is_local,
+            store.buffers_reads,
+            store.is_encrypted,
+            source.latency_s,
+            source.has_cache,
         ),
         ends_at=builder.ends_at or builder.files[0].size,
         unchecked=tuple(dict.fromkeys(builder.unchecked)),

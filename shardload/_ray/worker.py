@@ -116,7 +116,8 @@ def greet(world_id: str, rank: int, setup: Setup, timeout_s: float) -> Meeting:
 
 def _connect(worker: _Worker) -> HeadStartSource:
     options = worker.setup.options
-    return worker.resources.enter_context(HeadStartSource(options.location, options.config))
+    source = HeadStartSource(options.location, options.config, options.reading.checksum_keyword)
+    return worker.resources.enter_context(source)
 
 
 def reserve(_: Any, worker: _Worker, nbytes: int) -> None:

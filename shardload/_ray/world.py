@@ -106,6 +106,7 @@ class RayWorld:
                     lost = self._recover(trouble)
                     unprepared, replaced = unprepared | set(lost), replaced + len(lost)
         self.results(self._call_all(worker.settle).items())
+        checkpoint.source.publish()  # the manifest's bytes, which the workers have confirmed
         return report
 
     def _prepare(self, ranks: set[int], orders: tuple[Any, ...]) -> None:

@@ -179,7 +179,8 @@ class _Attempt(ExitStack):
         """Rank 0 reads the manifest for all."""
         channel = self._channel
         options = replace(options, reading=self._restarts.reading(options.reading))
-        source = self.enter_context(HeadStartSource(options.location, options.config))
+        checksum = options.reading.checksum_keyword
+        source = self.enter_context(HeadStartSource(options.location, options.config, checksum))
         require_agreement(channel, options, same or {})
         if head_start and not options.reading.fresh:
             head_start(source)

@@ -13,8 +13,8 @@ from shardload._distributed.node import this_node
 from shardload._memory.allocator import free_bytes
 from shardload._native.arena import Arena
 from shardload._planning import tuning
+from shardload._storage.cache.source import CachingSource
 from shardload._storage.location import Location
-from shardload._storage.source import Source
 from shardload._types.manifest import File
 
 # Smaller files are read before a head start would pay.
@@ -25,11 +25,11 @@ _MOST_RESERVED_BYTES = 512 * MIB
 _ROUND_TRIPS = 3
 
 
-class HeadStartSource(Source):
+class HeadStartSource(CachingSource):
     """After `expect_load`, it gets ready as soon as it sees a large file."""
 
-    def __init__(self, location: Location, config: Config) -> None:
-        super().__init__(location, config)
+    def __init__(self, location: Location, config: Config, checksum: bool | str = True) -> None:
+        super().__init__(location, config, checksum)
         self._connects = self._is_reserving = False
         self._on_large_file: Callable[[int], None] | None = None
         self._reserve: Arena | None = None
@@ -48,7 +48,7 @@ class HeadStartSource(Source):
         file, head = super().stat(path, head_bytes, **how)
         if file.size >= _LEAST_BYTES and self._has_begun.acquire(blocking=False):
             found = tuning.Conditions((time.perf_counter() - began) / _ROUND_TRIPS)
-            if self._connects:
+            if self._connects and not self.has_some_of(file):
                 cores, is_encrypted = this_node().cores, self.store.is_encrypted
                 count = tuning.connections(cores, 1, found, is_encrypted=is_encrypted)
                 count = min(self.config.concurrency or count, file.size // MIB)

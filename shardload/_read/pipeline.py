@@ -35,6 +35,15 @@ class Pipeline:
     def widen(self, concurrency: int) -> None:
         self._pool.limit = max(self._pool.limit, concurrency)
 
+    def narrow(self, concurrency: int) -> None:
+        self._pool.limit = concurrency
+
+    def restore(self) -> None:
+        """Undo `narrow`, also for the reads that are waiting."""
+        if self._pool.limit < self._concurrency:
+            self._pool.limit = self._concurrency
+            self._pool.start_all(lambda: None)
+
     def submit(self, read: Read, into: Destinations | StripeBuffer) -> Arrival:
         """The receipts come only once the bytes have landed."""
         return self._run(partial(self._carry_out, read, into))

@@ -18,7 +18,7 @@ from shardload._memory.placer import Placer, Segment
 from shardload._memory.ring import Buffer
 from shardload._native.direct_io import ALIGNMENT
 from shardload._read.inflater import Inflater
-from shardload._storage.source import RangeReader, Source
+from shardload._storage.source import CRC_32, Source
 from shardload._types.checksum import PartialCrc, StoredChecksum
 from shardload._types.manifest import File, Record
 from shardload._types.restart import Restart
@@ -59,20 +59,23 @@ class ChunkReader:
         self._landings: list[Future[None]] = []
         self._check_s = 0.0
         self._file, self._stored = context.files[read.file], context.stored.get(read.file)
+        self._algorithm = self._stored.crc if self._stored else CRC_32
         self._object_crcs: list[PartialCrc] = []  # of the chunk that is being read
         self.receipts: list[Receipt] = []
 
     def run(self) -> ReadTrace:
         """Returns once every byte has landed."""
         read, began, clock = self._read, time.time(), time.perf_counter()
-        source, file = self._context.source, self._file
-        with RangeReader(source, file, read.start, read.stop, fresh=read.fresh) as self._stream:
-            done = 0
-            while done < len(read.chunks):
-                done += self._take_small(done) or self._take_large(read.chunks[done])
-            self._stream.skip_to(self._stream.stop)
-        for landing in self._landings:
-            landing.result()
+        source, span = self._context.source, (self._file, read.start, read.stop)
+        for stream in source.readers(*span, fresh=read.fresh, algorithm=self._algorithm):
+            self.receipts.clear()
+            with stream as self._stream:
+                done = 0
+                while done < len(read.chunks):
+                    done += self._take_small(done) or self._take_large(read.chunks[done])
+                stream.skip_to(stream.stop)
+            for landing in self._landings:
+                landing.result()
         seconds, thread = time.perf_counter() - clock, threading.get_ident()
         nbytes = read.stop - read.start
         return ReadTrace(began, seconds, nbytes, thread, self._stream.seconds, self._check_s)
@@ -142,7 +145,7 @@ class ChunkReader:
                 block = home[at - start : at - start + _BLOCK_BYTES]
             fill(block)
             clock = time.perf_counter()
-            crc = self._check(record, at, block, crc)
+            crc = self._check(record, at, block, crc, None if inflater else self._stream.last_crc)
             self._check_s += time.perf_counter() - clock
             if home is None:
                 items = self._items_in(index, at, at + len(block))
@@ -159,7 +162,10 @@ class ChunkReader:
     def _shift_in(self, buffer: Buffer) -> int:
         """Where in `buffer` the next bytes must start, for a disk to fill it with no copy."""
         shift = (self._stream.position - buffer.tensor.data_ptr()) % ALIGNMENT
-        is_worth_it = self._context.source.store.is_local and len(buffer.memory) >= _SMALL_BYTES
+        source = self._context.source
+        is_worth_it = (source.store.is_local or source.has_cache) and len(
+            buffer.memory
+        ) >= _SMALL_BYTES
         return shift if is_worth_it and shift % GRAIN == 0 else 0
 
     def _items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:
@@ -190,11 +196,14 @@ class ChunkReader:
             start = record.offset - record.lead_bytes
             self._stored.add(self._object_crcs, start, before[-record.lead_bytes :])
 
-    def _check(self, record: Record, start: int, data: memoryview, crc: int) -> int:
-        if self._context.checksum and record.has_crc:
-            crc = zlib_ng.crc32(data, crc)  # of the stored bytes, so before the swap
+    def _check(
+        self, record: Record, start: int, data: memoryview, crc: int, known: int | None = None
+    ) -> int:
+        """`known` is the CRC of `data` by `_algorithm`, if the disk cache has just taken it."""
+        if self._context.checksum and record.has_crc:  # of the stored bytes, so before the swap
+            crc = CRC_32.extend(crc, data, known if self._algorithm is CRC_32 else None)
         elif self._stored:
-            self._stored.add(self._object_crcs, record.offset + start, data)
+            self._stored.add(self._object_crcs, record.offset + start, data, known)
         if record.swap_width > 1:
             byteswap(data, record.swap_width)
         return crc

@@ -29,6 +29,7 @@ class RankReport:
     check_s: float
     place_s: float
     exchange_s: float
+    bytes_from_cache: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Report:
 
     `checked_with` names the checksums that matched, and whose they are.
     `unchecked` says, in sentences, what was not checked. Only "verified" can go without one.
+    `bytes_from_cache` is the part of `bytes_read` that the disk cache gave, and not the store.
     """
 
     uri: str
@@ -51,12 +53,17 @@ class Report:
     checked_with: tuple[str, ...] = field(default=(), repr=False)
     _findings: Findings = field(default_factory=Findings, repr=False, compare=False)
 
+    @property
+    def bytes_from_cache(self) -> int:
+        return sum(rank.bytes_from_cache for rank in self.ranks)
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values."""
         totals = ("uri", "checksum", "bytes_read", "requests", "retries", "seconds")
         return {
             "format_version": _FORMAT_VERSION,
             **{name: getattr(self, name) for name in totals},
+            "bytes_from_cache": self.bytes_from_cache,
             "checked_with": list(self.checked_with),
             "unchecked": list(self.unchecked),
             "ranks": [asdict(rank) for rank in self.ranks],
@@ -105,6 +112,8 @@ class Report:
             f"checksum {self.checksum}"
         )
         headline += f" ({', '.join(self.checked_with)})" if self.checked_with else ""
+        if self.bytes_from_cache:
+            headline += f", {format_size(self.bytes_from_cache)} from the disk cache"
         table = ("  ".join(map(str.rjust, row, widths)) for row in rows)
         slowest = _slowest(max(self.ranks, key=lambda r: r.seconds))
         return "\n".join([headline, *table, slowest, *(f"unchecked: {s}" for s in self.unchecked)])

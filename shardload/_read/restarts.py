@@ -93,7 +93,7 @@ def read_confirmed(source: Source, file: File, head: bytes = b"") -> bytes:
 
     def attempt() -> list[bytes]:
         known = b"" if restarts.retries else head
-        data = known + source.read(file, len(known), file.size)
+        data = known + source.read(file, len(known), file.size, fresh=restarts.retries > 0)
         source.confirm(file)
         with doubting(source):
             small_files.confirm(source, file, data)

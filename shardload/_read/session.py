@@ -30,7 +30,7 @@ from shardload._read.progress import Progress
 from shardload._read.reader import ReadContext
 from shardload._read.report import RankReport, Report, make_report, total_of
 from shardload._storage.source import Interrupted
-from shardload._types.manifest import Manifest
+from shardload._types.manifest import File, Manifest
 from shardload._types.work import NOWHERE, Chunk, ReadItem, ReadTrace
 from shardload._verify.findings import Findings
 from shardload._verify.ledger import Ledger
@@ -74,7 +74,7 @@ class Session(ExitStack):
         self._options, self._source, self._manifest = options, source, manifest
         self._devices, self._earlier_retries = set(devices), earlier_retries
         self._node = this_node()
-        self._before = source.bytes_read, source.requests, source.retries
+        self._before = source.bytes_read, source.requests, source.retries, source.bytes_from_cache
         self._pipeline: Pipeline | None = None
         self._exchange_s, self._began = 0.0, time.perf_counter()
         self._is_interrupted = False
@@ -173,7 +173,7 @@ class Session(ExitStack):
         requests = self._planner.plan(direct, stripes, stripe_of[own], to_read[own], in_flight)
         if edges:
             requests = requests.with_edges(edges)
-        if requests.direct and in_flight is None:
+        if not self._tune_for_cache(requests) and requests.direct and in_flight is None:
             mean = statistics.fmean(read.stop - read.start for read in requests.direct)
             pipeline.widen(self._threads(self._conditions._replace(mean_request=mean)))
         pipeline.placer.follow_caller()
@@ -190,6 +190,23 @@ class Session(ExitStack):
         )
         self._unfinished = Transfer(requests, destinations, exchange, receipts, arrivals)
         return self._unfinished
+
+    def _tune_for_cache(self, requests: Requests) -> bool:
+        """Whether all comes from the disk cache. Then there are as many threads as suit a disk."""
+        source, pipeline, store = self._source, self._pipeline, self._manifest.store
+        assert pipeline is not None
+        if not source.has_cache or not (spans := self._spans(requests)):
+            return False
+        if source.requests > self._before[1] or not source.has_all(spans):
+            pipeline.restore()
+            return False
+        found = tuning.Conditions(is_cached=source.is_in_page_cache(spans[len(spans) // 2]))
+        disk, config = store._replace(is_local=True), self._options.config
+        pipeline.narrow(tuning.concurrency(disk, self._node.cores, self._neighbours, config, found))
+        return True
+
+    def _spans(self, requests: Requests) -> list[tuple[File, int, int]]:
+        return [(self._manifest.files[read.file], read.start, read.stop) for read in requests.all]
 
     def _read_directly(self, requests: Requests, destinations: Destinations) -> list[Arrival]:
         assert self._pipeline is not None
@@ -226,10 +243,13 @@ class Session(ExitStack):
             if (suspects := ledger.audit(receipts, is_last=is_last)) is None:
                 break
             if (suspects.chunks or suspects.scans) and reads > self._options.config.retries:
+                self._source.forget(self._spans(transfer.requests))
                 raise ledger.diagnosis.unsteady(suspects.check, suspects.chunks, reads)
             log.info("%s: some bytes failed their check; reading again", self._manifest.uri)
             self._repair(transfer, suspects.chunks)
             self._scan(suspects.scans, fresh=True)
+        if is_last:
+            self._source.publish()
         self._unfinished = None
         self._exchange_s += transfer.exchange.seconds if transfer.exchange else 0.0
 
@@ -269,6 +289,8 @@ class Session(ExitStack):
             done, pending = wait(pending, MEETING_S, FIRST_EXCEPTION)
             for arrival in done:
                 arrival.result()
+            if self._pipeline and self._source.requests > self._before[1]:
+                self._pipeline.restore()  # the disk cache did not have it all, after all
             nbytes = self._source.bytes_read - self._before[0]
             tally = self._channel.vote(busy=bool(pending), nbytes=nbytes)
             self.progress.update(tally.nbytes)
@@ -279,7 +301,7 @@ class Session(ExitStack):
         """Of this rank alone. The others need not call it."""
         assert self._pipeline is not None
         source, traces = self._source, self._pipeline.traces
-        nbytes, requests, retries = self._before
+        nbytes, requests, retries, from_cache = self._before
         own = RankReport(
             rank=self._channel.rank,
             node=self._node.node,
@@ -292,6 +314,7 @@ class Session(ExitStack):
             check_s=sum(trace.check_s for trace in traces),
             place_s=self._pipeline.placer.seconds,
             exchange_s=self._exchange_s,
+            bytes_from_cache=source.bytes_from_cache - from_cache,
         )
         return self._report([(own, traces, self._ledger.findings)])
 

@@ -46,9 +46,12 @@ class StoredChecksum(NamedTuple):
         """For partial CRCs. A hash is checked by a pass of its own, which yields this CRC too."""
         return CRCS.get(self.algorithm) or CRCS["CRC-32C"]
 
-    def add(self, crcs: list[PartialCrc], start: int, data: Any) -> None:
-        """Take the CRC of bytes at `start`, going on with the last of `crcs` if they follow it."""
-        update, rest = self.crc.update, memoryview(data)
+    def add(self, crcs: list[PartialCrc], start: int, data: Any, known: int | None = None) -> None:
+        """Take the CRC of bytes at `start`, going on with the last of `crcs` if they follow it.
+
+        `known` is their own CRC, if it has been taken.
+        """
+        rest = memoryview(data)
         while rest:
             part = self._part_at(start)
             piece = rest[: self.parts[part].stop - start]
@@ -56,7 +59,8 @@ class StoredChecksum(NamedTuple):
             if crcs and crcs[-1].stop == start and crcs[-1].part == part:
                 _, first, _, crc = crcs.pop()
             start, rest = start + len(piece), rest[len(piece) :]
-            crcs.append(PartialCrc(part, first, start, update(piece, crc)))
+            known = None if rest else known
+            crcs.append(PartialCrc(part, first, start, self.crc.extend(crc, piece, known)))
 
     def parts_under(self, spans: Iterable[tuple[int, int]]) -> list[int]:
         found: set[int] = set()

@@ -76,6 +76,7 @@ class StoreTraits(NamedTuple):
     buffers_reads: bool
     is_encrypted: bool
     latency_s: float
+    has_cache: bool = False  # on each node's disk
 
 
 @dataclass(slots=True, eq=False, repr=False)

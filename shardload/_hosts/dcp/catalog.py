@@ -32,7 +32,7 @@ from shardload._read.checkpoint import run
 from shardload._read.options import LoadOptions
 from shardload._rebuild.builder import Builder
 from shardload._rebuild.resolver import Resolver
-from shardload._storage.source import Source
+from shardload._storage.cache.source import CachingSource
 from shardload._types.geometry import Shape
 from shardload._types.manifest import File, Manifest, Path, TensorInfo
 from shardload._types.tree import Call, mapping_of
@@ -100,7 +100,7 @@ def read_catalog(options: LoadOptions) -> Catalog:
     # After damage, the manifest's reader tries again, and tells the store's from the file's.
     with (
         suppress(*_NO_METADATA, CorruptCheckpointError),
-        Source(options.location, options.config) as source,
+        CachingSource(options.location, options.config) as source,
     ):
         if found := _of_metadata_file(ManifestBuilder(source, options.reading)):
             return found
