@@ -5,7 +5,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from shardload._base.config import MIB
+from shardload._base.config import KIB, MIB
 from shardload._base.errors import ShardloadError
 from shardload._planning.dequantization import without_quantization
 from shardload._read.restarts import read_confirmed
@@ -14,7 +14,7 @@ from shardload._types.manifest import Manifest
 
 CONFIG = "config.json"
 _OF_QUANTIZERS = ("quantize_config.json", "hf_quant_config.json")
-_NAMES = (
+NAMES = (
     *(CONFIG, "generation_config.json", *_OF_QUANTIZERS),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tekken.json"),
@@ -22,8 +22,9 @@ _NAMES = (
     *("chat_template.jinja", "chat_template.json", "processor_config.json"),
     *("preprocessor_config.json", "video_preprocessor_config.json"),
 )
-_GLOBS = (*_NAMES, "*.tiktoken", "tokenizer.model.v?")
-_LARGEST = 64 * MIB
+_GLOBS = (*NAMES, "*.tiktoken", "tokenizer.model.v?")
+LARGEST = 64 * MIB  # a config with 22,000 labels takes 2 MiB
+_USUAL = 16 * KIB
 
 
 class ModelFiles(NamedTuple):
@@ -51,7 +52,7 @@ def beside(source: Source, manifest: Manifest) -> ModelFiles:
             names = None
         if names is None:
             is_listed &= config is None and folder != named
-            names = list(_NAMES) if config else []
+            names = list(NAMES) if config else []
             own.update(store.join(folder, name) for name in names)  # they may not exist
         has_code = config is not None and b'"auto_map"' in config
         globs = (*_GLOBS, "*.py") if has_code else _GLOBS
@@ -77,9 +78,13 @@ def dequantized(files: ModelFiles) -> ModelFiles:
     return ModelFiles(found, None if files.left is None else files.left + dropped)
 
 
+def read_small(source: Source, path: str) -> bytes | None:
+    """All of a file, checked if its store has a checksum. None if it is too large."""
+    file, head = source.stat(path, _USUAL, for_checksum=True)
+    return read_confirmed(source, file, head) if file.size <= LARGEST else None
+
+
 def _read(source: Source, path: str) -> bytes | None:
     with suppress(FileNotFoundError, PermissionError):
-        file, _ = source.stat(path, 1)
-        if 0 < file.size <= _LARGEST:
-            return read_confirmed(source, file)
+        return read_small(source, path) or None
     return None

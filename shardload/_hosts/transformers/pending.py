@@ -1,10 +1,11 @@
 """A stream of tensors, as the lazy state dict that Transformers takes from a safetensors file."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from transformers import core_model_loading
 
 from shardload._base.errors import ShardloadError
 from shardload._base.text import quoted
@@ -12,29 +13,39 @@ from shardload._types.manifest import TensorInfo
 
 
 class Feed:
-    """Hands out each tensor once, to any thread. Whichever thread waits pulls the stream on."""
+    """Hands out each tensor once, to any thread. Whichever thread waits pulls the stream on.
 
-    def __init__(self, uri: str, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    Transformers goes through `names` in their order, and queues a job for each one that it has a
+    place for. So a name that it has passed without one is dropped as it arrives.
+    """
+
+    def __init__(
+        self, uri: str, names: Iterable[str], tensors: Iterator[tuple[str, torch.Tensor]]
+    ) -> None:
         self._uri, self._tensors = uri, tensors
+        self._places = {name: place for place, name in enumerate(names)}
+        self._wanted: set[str] = set()
+        self._passed = 0
         self._arrived: dict[str, torch.Tensor] = {}
+        self._undecided: list[str] = []  # they came early, with a tensor on the same record
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
-        self._in_use = threading.local()
+        self.is_used = False
 
-    def take(self, name: str, *, may_repeat: bool) -> torch.Tensor:
-        """With `may_repeat`, this thread can have it again until it asks for another."""
-        held = vars(self._in_use)
-        if (tensor := held.get(name)) is None:
-            held.clear()
-            while (tensor := self._arrived.pop(name, None)) is None:
-                with self._lock:
-                    if name not in self._arrived and not self._pull():
-                        raise ShardloadError(
-                            f"{self._uri}: Transformers asked for {quoted(name)} twice. Load the "
-                            "model with shardload.load_into instead."
-                        )
-        if may_repeat:
-            held[name] = tensor
+    def announce(self, name: str, *, is_wanted: bool) -> None:
+        if is_wanted:
+            self._wanted.add(name)
+        self._passed, self.is_used = self._places[name] + 1, True
+
+    def take(self, name: str) -> torch.Tensor:
+        self.is_used = True
+        while (tensor := self._arrived.pop(name, None)) is None:
+            with self._lock:
+                if name not in self._arrived and not self._pull():
+                    raise ShardloadError(
+                        f"{self._uri}: Transformers asked for {quoted(name)} twice, or out of "
+                        "turn. Load the model with shardload.load_into instead."
+                    )
         return tensor
 
     def finish(self) -> None:
@@ -42,6 +53,7 @@ class Feed:
         with self._lock:
             while self._pull():
                 self._arrived.clear()
+                self._undecided.clear()
 
     def stop(self) -> None:
         """Once this returns, no thread touches the stream."""
@@ -53,12 +65,19 @@ class Feed:
         if self._failure is not None:
             raise self._failure
         try:
-            self._arrived.update([next(self._tensors)])
+            name, self._arrived[name] = next(self._tensors)
         except StopIteration:
             return False
         except BaseException as error:
             self._failure = error
             raise
+        if passed := self._passed:
+            names, self._undecided = [*self._undecided, name], []
+            for name in names:
+                if self._places[name] >= passed:
+                    self._undecided.append(name)
+                elif name not in self._wanted:
+                    self._arrived.pop(name, None)
         return True
 
 
@@ -66,7 +85,7 @@ class PendingTensor:
     """A tensor that is on its way. Indexing it waits for it."""
 
     def __init__(self, feed: Feed, info: TensorInfo) -> None:
-        self._feed, self._name = feed, info.name
+        self.feed, self.name = feed, info.name
         self.shape, self.dtype = torch.Size(info.shape), info.dtype
 
     def get_shape(self) -> list[int]:
@@ -76,8 +95,57 @@ class PendingTensor:
         return self.dtype is not None and self.dtype.is_floating_point
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        if index is Ellipsis:
-            return self._feed.take(self._name, may_repeat=False)
-        # A shard must not keep the whole alive.
-        part = self._feed.take(self._name, may_repeat=True)[index]
+        whole = self.feed.take(self.name)
+        return whole if index is Ellipsis else _apart(whole[index], whole)
+
+
+def spawn_materialize(
+    pool: Any, tensor: Any, *args: Any, sharding_op: Any = None, **how: Any
+) -> Any:
+    """In place of Transformers' own, which queues the job that takes one tensor."""
+    if isinstance(tensor, PendingTensor):
+        if sharding_op is None or _takes_part(sharding_op, tensor.shape, how.get("tensor_idx")):
+            tensor.feed.announce(tensor.name, is_wanted=True)
+            sharding_op = sharding_op and _ShardOfWhole(sharding_op)
+        else:
+            tensor.feed.announce(tensor.name, is_wanted=False)
+    return core_model_loading.spawn_materialize(pool, tensor, *args, sharding_op=sharding_op, **how)
+
+
+class _ShardOfWhole:
+    """A shard may be several slices, and must not keep the whole alive."""
+
+    def __init__(self, sharding_op: Any) -> None:
+        self._sharding_op = sharding_op
+
+    def shard_tensor(self, pending: PendingTensor, **how: Any) -> torch.Tensor:
+        whole = pending[...]
+        return _apart(self._sharding_op.shard_tensor(whole, **how), whole)
+
+
+def _apart(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    is_view = part.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+    if is_view and part.nbytes < whole.untyped_storage().nbytes():
         return part.clone(memory_format=torch.contiguous_format)
+    return part
+
+
+class _Sliced(Exception):
+    pass
+
+
+class _Probe:
+    def __init__(self, shape: torch.Size) -> None:
+        self.get_shape = lambda: list(shape)
+
+    def __getitem__(self, _: Any) -> None:
+        raise _Sliced
+
+
+def _takes_part(sharding_op: Any, shape: torch.Size, tensor_idx: int | None) -> bool:
+    """Not so of another rank's expert."""
+    try:
+        sharding_op.shard_tensor(_Probe(shape), tensor_idx=tensor_idx)
+    except _Sliced:
+        return True
+    return False
