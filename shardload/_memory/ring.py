@@ -7,6 +7,7 @@ import torch
 
 from shardload._base.config import MIB
 from shardload._distributed.devices import CPU
+from shardload._native.arena import huge_pages, is_worth_one
 from shardload._native.objects import bytes_of
 from shardload._storage.source import Interrupted
 
@@ -20,7 +21,9 @@ class Buffer(NamedTuple):
 
     @classmethod
     def of_size(cls, nbytes: int, pinned_for: torch.device | None = None) -> "Buffer":
-        if pinned_for is None:
+        if pinned_for is None and is_worth_one(nbytes):
+            tensor = torch.frombuffer(huge_pages(nbytes), dtype=torch.uint8)
+        elif pinned_for is None:
             tensor = torch.empty(nbytes, dtype=torch.uint8, device=CPU)
         else:
             with torch.cuda.device(pinned_for):  # or this thread would open a context on GPU 0

@@ -81,3 +81,10 @@ class Arena:
         unused, self._stop = self._at + -self._at % mmap.PAGESIZE, self._at
         self._stop_huge_pages(unused)
         self._map.madvise(mmap.MADV_DONTNEED, unused)
+
+
+def huge_pages(nbytes: int) -> memoryview:
+    """Memory that starts at a huge page's edge, and is freed with its last view."""
+    memory = Arena(nbytes).take(nbytes, 0)
+    assert memory is not None
+    return memory

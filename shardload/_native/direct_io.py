@@ -1,15 +1,19 @@
 """Reads with O_DIRECT, which needs the offset, the length and the memory to be whole pages."""
 
 import ctypes
-import mmap
 import os
 
 from shardload._base.config import KIB, MIB
+from shardload._native.arena import huge_pages
 
 ALIGNMENT = 4 * KIB
 # Read past the end of each block. It holds the next record's header, and often a bias or a norm.
 _READ_AHEAD_BYTES = 16 * KIB
-_BOUNCE_BYTES = MIB
+# One huge page, which a disk fills in one transfer. Ordinary pages take one each, and may be
+# several times slower.
+_BLOCK_BYTES = 2 * MIB
+# Less than this is not worth a read of its own.
+_LEAST_IN_PLACE = MIB // 2
 
 
 _fork_steps = 0  # one for each start of a fork, and one for each end
@@ -37,17 +41,18 @@ def _address(buffer: memoryview) -> int:
 
 
 class DirectReader:
-    """Memory that lies within a page as its bytes do in the file is filled by the disk itself.
+    """Reads a file up to `stop` in large blocks, however little each call asks for.
 
-    Other bytes, and the partial pages at the ends, pass through a buffer from `bounce_buffers`.
+    Large memory that lies within a page as its bytes do in the file is filled by the disk itself.
+    All else passes through one of `bounce_buffers`, which later readers use again.
     """
 
-    def __init__(self, fd: int, bounce_buffers: list[memoryview]) -> None:
-        self._bounce_buffers = bounce_buffers
+    def __init__(self, fd: int, stop: int, bounce_buffers: list[memoryview]) -> None:
+        self._stop, self._bounce_buffers = stop + -stop % ALIGNMENT, bounce_buffers
         try:
             self._bounce = bounce_buffers.pop()
-        except IndexError:  # only the pages that get used take memory
-            self._bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES, mmap.MAP_PRIVATE))
+        except IndexError:
+            self._bounce = huge_pages(_BLOCK_BYTES)
         self._held = range(0)  # the bytes of the file that the buffer holds
         # The very file that `fd` is, whatever has happened to its name.
         self._fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
@@ -59,14 +64,16 @@ class DirectReader:
     def read(self, buffer: memoryview, position: int) -> int:
         """As `os.preadv`."""
         if position not in self._held:
+            # A range often begins with a header, which is followed by memory that fits.
+            is_header = not self._held.stop and len(buffer) < ALIGNMENT
             self._held = range(0)
             lead, size = position % ALIGNMENT, len(buffer)
-            in_step = (_address(buffer) - position) % ALIGNMENT == 0
-            if in_step and not lead and size >= ALIGNMENT:
+            first = position - lead
+            fits = size >= _LEAST_IN_PLACE and (_address(buffer) - position) % ALIGNMENT == 0
+            if fits and not lead:
                 return self._read_in_place(buffer[: size - size % ALIGNMENT], position)
-            wanted = _READ_AHEAD_BYTES + (0 if in_step else size - size % ALIGNMENT)
-            count = _preadv(self._fd, [self._bounce[:wanted]], position - lead)
-            self._held = range(position - lead, position - lead + count)
+            wanted = _READ_AHEAD_BYTES if fits or is_header else self._stop - first
+            self._held = range(first, first + _preadv(self._fd, [self._bounce[:wanted]], first))
         count = max(0, min(len(buffer), self._held.stop - position))
         at = position - self._held.start
         if count > _READ_AHEAD_BYTES:  # lets other threads run

@@ -183,6 +183,7 @@ class _Attempt(ExitStack):
         source = self.enter_context(HeadStartSource(options.location, options.config, checksum))
         require_agreement(channel, options, same or {})
         if head_start and not options.reading.fresh:
+            source.may_read_ahead = channel.size == 1 and not options.selection.is_filtered
             head_start(source)
 
         def read() -> Manifest:

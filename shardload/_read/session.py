@@ -100,7 +100,7 @@ class Session(ExitStack):
         options, source, manifest = self._options, self._source, self._manifest
         self._channel, config = channel, options.config
         self._ledger = Ledger(channel, manifest, options.reading, scan_bytes(config))
-        nodes = channel.all_gather(self._node.node)
+        nodes, load_ids = zip(*channel.all_gather((self._node.node, source.load_id)), strict=True)
         if self._pipeline is not None:
             self._cut_short, self.progress.total = self._unfinished, 0
             return
@@ -108,7 +108,9 @@ class Session(ExitStack):
         self._neighbours = nodes.count(self._node.node)
         # Sizes ignore what was measured, so that the requests are the same on every run.
         self._planner = RequestPlanner(manifest, config, self._threads(tuning.Conditions()))
-        is_cached = source.store.is_cached(max(manifest.files, key=lambda file: file.size))
+        largest = max(manifest.files, key=lambda file: file.size)
+        is_cached = source.store.is_cached(largest)
+        source.store.announce(largest, load_ids[0])
         self._conditions = tuning.Conditions(manifest.store.latency_s, is_cached)
         checksum, stored = options.reading.checksum, self._ledger.parts.stored
         context = ReadContext(source, manifest.files, manifest.records, checksum, stored)

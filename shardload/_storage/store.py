@@ -2,7 +2,7 @@
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from shardload._base.errors import IncompleteLoadError, SourceChangedError
 from shardload._types.checksum import StoredChecksum
@@ -131,6 +131,12 @@ class Store(ABC):
     def is_cached(self, file: File) -> bool | None:
         """Whether a local file is in the page cache, by a sample. None if that cannot be told."""
         return None
+
+    def announce(self, file: File, load_id: int) -> None:  # noqa: B027
+        """After `is_cached`: let other loads of this node see that this one reads `file`."""
+
+    def read_ahead(self, file: File, starts: Iterator[int], nbytes: int) -> None:  # noqa: B027
+        """Bring `nbytes` from each of `starts` into the page cache, unless the file is there."""
 
     def warm_up(self, connections: int) -> None:  # noqa: B027
         """Get ready for this many reads at once."""

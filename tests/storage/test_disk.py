@@ -7,7 +7,7 @@ import os
 import random
 import tempfile
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,11 +15,13 @@ import safetensors.torch
 import torch
 
 import shardload
+from integration.support.workers import wait_until
 from shardload._base.threads import ThreadPool
-from shardload._native import page_cache
-from shardload._read import session
+from shardload._native import direct_io, page_cache
+from shardload._read import checkpoint, head_start, session
 from shardload._storage.backends import disk
 from shardload._storage.backends.disk import DiskStore
+from shardload._storage.backends.presence import LOAD_IDS
 from shardload._types.work import NodeInfo
 from tests.support.compare import assert_same
 
@@ -73,9 +75,9 @@ def bytes_read(monkeypatch):
     return counts
 
 
-def read(path, start=0, stop=None, shift=0, sizes=lambda: 2 * MIB):
+def read(path, start=0, stop=None, shift=0, sizes=lambda: 2 * MIB, store=None):
     """Into memory that starts `shift` bytes after the place in a page where `start` is."""
-    store, stop = DiskStore(), stop or len(DATA)
+    store, stop = store or DiskStore(), stop or len(DATA)
     file, _ = store.stat(str(path), 0, 1)
     memory = memoryview(mmap.mmap(-1, len(DATA) + 8192))[start % 4096 + shift :][: stop - start]
     with closing(store), closing(store.open(file, start, stop, 1)) as body:
@@ -91,13 +93,93 @@ def test_any_range_into_any_memory_in_any_steps(cold, bytes_read):
         stop = min(len(DATA), start + seeded.choice([MIB, 3 * MIB, seeded.randrange(MIB, 2 * MIB)]))
         sizes = [1, 64, 4095, 4096, 4097, 16384, 20_000, 300_000, MIB, 2 * MIB]
         read(cold, start, stop, seeded.choice([0, 0, 1, 64]), lambda s=sizes: seeded.choice(s))
-    assert min(bytes_read["in place"], bytes_read["bounced"]) > 10 * MIB
+    assert min(bytes_read["in place"], bytes_read["bounced"]) > 5 * MIB
 
 
 def test_cold_bytes_go_straight_to_memory_that_is_in_step(cold, bytes_read):
     read(cold, start=4160)
     assert bytes_read["in place"] > 0.99 * len(DATA)
     assert bytes_read.total() < 1.01 * len(DATA)
+
+
+@pytest.mark.parametrize("size", [5000, 70_000, 300_000, 2 * MIB])
+def test_the_disk_is_read_in_large_blocks_whatever_is_asked_for(size, cold, monkeypatch):
+    def preadv(fd, buffers, position):
+        reads.append((position % 4096, len(buffers[0]), direct_io._address(buffers[0])))
+        return real(fd, buffers, position)
+
+    reads, real = [], os.preadv
+    monkeypatch.setattr(os, "preadv", preadv)
+    read(cold, stop=8 * MIB, shift=64, sizes=lambda: size)
+    page = reads[0][2]
+    assert reads == [(0, 2 * MIB, page)] * 4
+    assert page % (2 * MIB) == 0
+
+
+@contextmanager
+def announced(path, load_id):
+    with closing(store := DiskStore()):
+        file, _ = store.stat(str(path), 0, 1)
+        assert store.is_cached(file) is False
+        store.announce(file, load_id)
+        yield store
+
+
+@pytest.mark.parametrize("other", [1, 6, 8, LOAD_IDS - 1])
+def test_loads_of_one_file_share_the_disk(other, cold, bytes_read):
+    with announced(cold, 7) as first, announced(cold, other) as second:
+        read(cold, store=first)
+        assert second.is_cached(second.stat(str(cold), 0, 1)[0])
+        read(cold, store=second)
+    assert bytes_read == {"cached": 2 * len(DATA)}
+
+
+def test_the_ranks_of_one_load_do_not_count_as_others(cold, bytes_read):
+    with announced(cold, 7) as first, announced(cold, 7):
+        read(cold, store=first)
+    assert bytes_read["cached"] < 4096
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_load_that_has_ended_is_not_seen_though_it_forked(cold, bytes_read):
+    waiting, release = os.pipe()
+    with announced(cold, 1):
+        if not (child := os.fork()):
+            os.read(waiting, 1)
+            os._exit(0)
+    with announced(cold, 2) as later:
+        read(cold, store=later)
+    os.write(release, b"x")
+    os.waitpid(child, 0)
+    assert bytes_read["cached"] < 4096
+
+
+def test_a_load_fills_the_cache_for_a_stream_that_is_under_way(folder, bytes_read):
+    torch.save(weights(), path := folder / "x")
+    drop_from_cache(path)
+    with shardload.stream(path, config=shardload.Config(stream_bytes=MIB)) as tensors:
+        first = next(tensors)
+        bytes_read.clear()
+        assert_same(shardload.load(path), weights())
+        assert_same(dict(sorted([first, *tensors])), weights())
+    assert bytes_read["in place"] + bytes_read["bounced"] < 4 * MIB
+
+
+@pytest.mark.parametrize(("keywords", "is_read"), [({}, True), ({"include": "t7"}, False)])
+def test_the_disk_is_busy_while_the_manifest_is_read(keywords, is_read, folder, monkeypatch):
+    def read_manifest(source, reading):
+        manifest = real(source, reading)
+        wait_until(lambda: not (source._readers and source._readers._unfinished), 30)
+        found.append(source.store.is_cached(manifest.files[0]))
+        return manifest
+
+    found, real = [], checkpoint.read_manifest
+    monkeypatch.setattr(head_start, "_LEAST_BYTES", MIB)
+    monkeypatch.setattr(checkpoint, "read_manifest", read_manifest)
+    torch.save(weights(), path := folder / "x")
+    drop_from_cache(path)
+    assert_same(shardload.load(path, **keywords)["t7"], weights()["t7"])
+    assert found == [is_read]
 
 
 @pytest.mark.parametrize("owned", [True, False], ids=["our file", "another user's"])

@@ -6,6 +6,7 @@ import socket
 import stat
 import threading
 import zlib
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -13,8 +14,10 @@ from typing import IO, NamedTuple
 from shardload._base.config import KIB, MIB
 from shardload._base.errors import IncompleteLoadError, UnsupportedFormatError
 from shardload._base.text import printable
+from shardload._native import page_cache
 from shardload._native.direct_io import DirectReader
 from shardload._native.page_cache import PageCache, is_on_local_disk
+from shardload._storage.backends.presence import Presence
 from shardload._storage.store import Body, Store, changed, denied, not_found
 from shardload._types.manifest import File
 
@@ -45,6 +48,7 @@ class DiskStore(Store):
     def __init__(self) -> None:
         self._caches: dict[File, PageCache | None] = {}  # None: read it through the cache
         self._bounce_buffers: list[memoryview] = []
+        self._presence: Presence | None = None
 
     def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
         name = self.name(path)
@@ -72,7 +76,8 @@ class DiskStore(Store):
     def open(self, file: File, start: int, stop: int, patience_s: float) -> Body:
         handle = open_pinned(file)
         if stop - start >= _LEAST_DIRECT_BYTES and (cache := self._cache_of(file, handle)):
-            return _BypassingBody(file, handle, start, stop, cache, self._bounce_buffers)
+            shared = self._bounce_buffers, self._presence
+            return _BypassingBody(file, handle, start, stop, cache, *shared)
         return _DiskBody(file, handle, start, stop)
 
     def is_cached(self, file: File) -> bool | None:
@@ -83,6 +88,19 @@ class DiskStore(Store):
                 return None
             edges = [file.size * n // _CACHE_PROBES for n in range(_CACHE_PROBES + 1)]
             return all(cache.holds(handle.fileno(), *span) for span in pairwise(edges))
+
+    def announce(self, file: File, load_id: int) -> None:
+        if self._presence is None and self._caches.get(file):
+            self._presence = Presence(open_pinned(file), load_id)
+
+    def read_ahead(self, file: File, starts: Iterator[int], nbytes: int) -> None:
+        with open_pinned(file) as handle:
+            cache, fd = self._cache_of(file, handle), handle.fileno()
+            for start in starts:
+                stop = min(file.size, start + nbytes)
+                if cache is None or (start and cache.holds(fd, start, stop)):
+                    return
+                page_cache.fetch(fd, start, stop)
 
     def _cache_of(self, file: File, handle: io.FileIO) -> PageCache | None:
         if file not in self._caches:
@@ -112,6 +130,9 @@ class DiskStore(Store):
     def close(self) -> None:
         self._caches.clear()
         self._bounce_buffers.clear()
+        presence, self._presence = self._presence, None
+        if presence:
+            presence.close()
 
 
 def _leads_nowhere_or_up(link: str) -> bool:
@@ -176,7 +197,10 @@ class _DiskBody(Body):
 
 
 class _BypassingBody(_DiskBody):
-    """Reads what the page cache lacks with direct I/O, which spares a copy."""
+    """Reads what the page cache lacks with direct I/O, which is quicker than filling it.
+
+    While another load reads the same file, it fills the cache, so that the disk is read once.
+    """
 
     def __init__(
         self,
@@ -186,9 +210,10 @@ class _BypassingBody(_DiskBody):
         stop: int,
         cache: PageCache,
         bounce_buffers: list[memoryview],
+        presence: Presence | None,
     ) -> None:
         super().__init__(file, handle, start, stop)
-        self._cache, self._bounce_buffers = cache, bounce_buffers
+        self._cache, self._bounce_buffers, self._presence = cache, bounce_buffers, presence
         self._run_stop, self._bypasses = start, False
         self._direct: DirectReader | None = None
 
@@ -197,9 +222,12 @@ class _BypassingBody(_DiskBody):
         if self.position >= self._run_stop:
             self._run_stop = min(self._stop, self.position + _RUN_BYTES)
             self._bypasses = not self._cache.holds(fd, self.position, self._run_stop)
+            if self._bypasses and self._presence and self._presence.sees_others():
+                page_cache.fetch(fd, self.position, self._run_stop)
+                self._bypasses = False
         if self._bypasses:
             try:
-                self._direct = self._direct or DirectReader(fd, self._bounce_buffers)
+                self._direct = self._direct or DirectReader(fd, self._stop, self._bounce_buffers)
                 return self._direct.read(buffer, self.position)
             except OSError:
                 # The filesystem refuses direct I/O, or this alignment, or this memory. If the

@@ -1,0 +1,37 @@
+"""Lets the loads of one node see that they read the same local file."""
+
+import contextlib
+import fcntl
+import io
+import os
+import struct
+
+# Each load holds a read lock on one byte from here on, far past the end of any file. Such a lock
+# changes nothing in the file, is seen from other containers, and dies with its process.
+_FIRST = 1 << 62
+LOAD_IDS = 1 << 60
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Presence:
+    """All ranks of a load have the same `load_id`, from 1 to below `LOAD_IDS`. Always `close`."""
+
+    def __init__(self, handle: io.FileIO, load_id: int) -> None:
+        self._handle, self._byte = handle, _FIRST + load_id
+        self._lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._byte, 1)
+
+    def sees_others(self) -> bool:
+        below, above = (_FIRST, self._byte - _FIRST), (self._byte + 1, LOAD_IDS)
+        found = (self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *span) for span in (below, above))
+        return fcntl.F_RDLCK in found
+
+    def close(self) -> None:
+        # A forked child has the handle too, so closing it would not be enough.
+        self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, self._byte, 1)
+        self._handle.close()
+
+    def _lock(self, command: int, kind: int, start: int, length: int) -> int | None:
+        with contextlib.suppress(OSError):  # it only costs speed
+            asked = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+            return int(_FLOCK.unpack(fcntl.fcntl(self._handle, command, asked))[0])
+        return None
