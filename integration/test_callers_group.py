@@ -1,14 +1,17 @@
 """What a load does to the caller's own process group."""
 
+import contextlib
 import threading
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardload
 from tests.support.cases import flip, save
 from tests.support.compare import raw
+from tests.support.late_copies import like_nccl
 
 SAVED = {f"t{n}": torch.full((50_000,), n + 0.5) for n in range(6)}
 
@@ -31,22 +34,41 @@ def still_works():
     return one.item() == dist.get_world_size()
 
 
-def test_after_its_first_call_the_group_carries_only_tensor_bytes(ranks, bucket):
+@pytest.mark.parametrize(
+    ("backend", "split", "collective"),
+    [
+        ("gloo", "replicate", "broadcast_"),
+        ("nccl", "replicate", "_allgather_base_"),
+        ("gloo", "rows", "alltoall_base_"),
+    ],
+)
+def test_after_its_first_call_the_group_carries_only_tensor_bytes(
+    backend, split, collective, ranks, bucket
+):
     def spy(where):
         shardload.load_shard(**where)
         # Every collective, whoever calls it and however, passes torch's dispatcher.
         everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-        with torch.profiler.profile(record_shapes=True, experimental_config=everywhere) as profile:
-            assert each_call(where) == EXPECTED
-        seen = [event for event in profile.events() if event.name.startswith("c10d::")]
-        return {event.name for event in seen}, sum(event.input_shapes[0][0] for event in seen)
+        with (
+            like_nccl("cpu") if backend == "nccl" else contextlib.nullcontext(),
+            torch.profiler.profile(record_shapes=True, experimental_config=everywhere) as profile,
+        ):
+            if split == "rows":
+                shardload.load_shard(**where, split=split)
+            else:
+                assert each_call(where) == EXPECTED
+        names = {event.name for event in profile.events() if event.name.startswith("c10d::")}
+        seen = [event for event in profile.events() if event.name.startswith("gloo:")]
+        return names, sum(event.input_shapes[0][0] for event in seen)
 
-    bucket.put("x.pt", SAVED)
+    saved = SAVED if split == "replicate" else {str(n): torch.ones(3, 1024) for n in range(99)}
+    bucket.put("x.pt", saved)
     results = ranks(3).run(spy, bucket.at("x.pt"))
-    assert [names for names, _ in results] == [{"c10d::alltoall_base_"}] * 3
-    # In each of three calls, each rank receives what the two others read.
-    least = 3 * 2 * sum(tensor.nbytes for tensor in SAVED.values())
-    assert least <= sum(nbytes for _, nbytes in results) <= 1.001 * least
+    assert [names for names, _ in results] == [{f"c10d::{collective}"}] * 3
+    # All that the three ranks put in, in three calls or in one, as a multiple of the tensors.
+    least = {"broadcast_": 9, "_allgather_base_": 3, "alltoall_base_": 2 / 3}[collective]
+    total = sum(nbytes for _, nbytes in results) / sum(tensor.nbytes for tensor in saved.values())
+    assert total == pytest.approx(least, rel=0.02)
 
 
 def test_the_group_works_after_a_load_that_failed_on_one_rank(ranks, bucket):
@@ -59,7 +81,8 @@ def test_the_group_works_after_a_load_that_failed_on_one_rank(ranks, bucket):
     bucket.put("bad.pt", flip(save(SAVED), raw(SAVED["t3"][:64])))
     for step in (
         "_read.reader.ChunkReader.run",
-        "_exchange.exchange.pack",
+        "_exchange.rounds.Broadcasts.prepare",
+        "_exchange.rounds.Broadcasts.land",
         "_memory.allocator.allocate",
     ):
         outcomes = ranks(3).outcomes(attempt, bucket.at("x.pt"), f"shardload.{step}")

@@ -41,20 +41,42 @@ def test_a_rank_that_dies_in_a_late_window_is_an_error_on_all_others(ranks, buck
     def attempt(where):
         from unittest import mock
 
-        from shardload._exchange import exchange
+        from shardload._exchange import rounds
 
-        windows, pack = iter(range(5)), exchange.pack
+        windows, pack = iter(range(5)), rounds.pack
 
         def die_in_time(*arguments):
             if next(windows, None) is None and dist.get_rank() == 5:
                 os._exit(1)
             pack(*arguments)
 
-        with mock.patch.object(exchange, "pack", die_in_time):
+        with mock.patch.object(rounds, "pack", die_in_time):
             config = shardload.Config(staging_bytes="1MiB")
             shardload.load_shard(**where, split="rows", config=config)
 
     bucket.put("x.pt", saved_weights())
+    outcomes = ranks(8).outcomes(attempt, bucket.at("x.pt", "file"))
+    assert outcomes.pop(5) is None
+    assert [type(outcome) for outcome in outcomes] == [shardload.WorldError] * 7
+
+
+def test_a_rank_that_dies_among_broadcasts_is_an_error_on_all_others(ranks, bucket):
+    """Some get their bytes through a rank that lives, and that has given up."""
+
+    def attempt(where):
+        from unittest import mock
+
+        from shardload._distributed.group_channel import GroupChannel
+
+        def die_before_them(self, call, collectives, *value, move=GroupChannel._move_bytes):
+            return move(
+                self, call, (lambda _: os._exit(1)) if self.rank == 5 else collectives, *value
+            )
+
+        with mock.patch.object(GroupChannel, "_move_bytes", die_before_them):
+            shardload.load_shard(**where, split="replicate")
+
+    bucket.put("x.pt", {str(n): torch.ones(1 << 18) for n in range(8)})
     outcomes = ranks(8).outcomes(attempt, bucket.at("x.pt", "file"))
     assert outcomes.pop(5) is None
     assert [type(outcome) for outcome in outcomes] == [shardload.WorldError] * 7

@@ -209,6 +209,22 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def all_gather_single(group: Any, whole: torch.Tensor, part: torch.Tensor) -> Any:
+    """Starts it, and returns its work. Before torch 2.13 the method had only a private name."""
+    method = getattr(group, "all_gather_single", None) or group._allgather_base
+    return method(whole, part)
+
+
+def is_gloo(group: Any, device: torch.device) -> bool:
+    """Of a process group, or of a bare backend."""
+    if isinstance(group, torch.distributed.ProcessGroup):
+        try:
+            group = group._get_backend(device)
+        except RuntimeError:  # a group that is written in Python has no backend to ask
+            return False
+    return type(group).__name__ == "ProcessGroupGloo"  # not every build of torch has the class
+
+
 def timeout_s_of(group: Any, device: torch.device) -> float:
     """How long a process group waits for a rank. Some backends, such as MPI, do not say."""
     options = getattr(group._get_backend(device), "options", None)

@@ -1,6 +1,6 @@
 """All that a rank knows of the others. This form is for a process that loads alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,11 @@ class Channel:
     """Every rank makes the same calls in the same order. Any of them may raise a peer's error."""
 
     rank, size, device = 0, 1, CPU
+
+    @property
+    def is_host(self) -> bool:
+        """Whether tensor bytes travel from host memory, as on gloo, or from `device`."""
+        return self.device.type == "cpu"
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -68,8 +73,17 @@ class Channel:
     def all_to_all(
         self, send: torch.Tensor, send_sizes: Array, receive: torch.Tensor, receive_sizes: Array
     ) -> None:
-        """Tensor bytes, from the CPU to `device`. Each holds one message for each rank in turn."""
+        """Tensor bytes on `device`. Each holds one message for each rank in turn."""
         receive.copy_(send)
+
+    def broadcast_bytes(
+        self, tensors: Sequence[torch.Tensor], senders: Sequence[int], crcs: Array
+    ) -> Array:
+        """Fill each tensor on `device` from its sender's. Returns the sum of the ranks' `crcs`."""
+        return crcs
+
+    def all_gather_bytes(self, data: torch.Tensor) -> None:
+        """`data`, on `device`, has an equal part for each rank in turn. Fills the others' parts."""
 
     def route(self, rows: Array, peers: Array) -> tuple[Array, Array]:
         """Send each row to its peer. Returns the rows that came, in order, and their senders."""

@@ -4,10 +4,11 @@ Control messages go up and down a tree of our own links. The group carries only 
 """
 
 import contextlib
+import datetime
 import operator
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardload._base import torch_internals
 from shardload._base.errors import IncompleteLoadError, WorldError
 from shardload._base.pausing import gc_paused
 from shardload._base.text import printable
@@ -27,6 +29,7 @@ T = TypeVar("T")
 
 # Ranks that have just met connect at once, or are kept apart by a firewall.
 _CONNECT_S = 10.0
+_WATCH_EVERY = datetime.timedelta(seconds=0.5)
 
 
 class ControlPath:
@@ -67,6 +70,7 @@ class GroupChannel(Channel):
         self.rank, self.size, self.device = group.rank(), group.size(), device
         self._id = uuid.uuid4()
         self._has_just_left = False
+        self._is_gloo = torch_internals.is_gloo(group, device)
 
     @property
     def is_cut_off(self) -> bool:
@@ -167,15 +171,53 @@ class GroupChannel(Channel):
     def all_to_all(
         self, send: torch.Tensor, send_sizes: Array, receive: torch.Tensor, receive_sizes: Array
     ) -> None:
-        send = send.to(self.device)
-        self._wait_for_device()
-
-        def trade(_: links.Links) -> None:
+        def trade(own: links.Links) -> None:
             sizes = receive_sizes.tolist(), send_sizes.tolist()
-            self._group.alltoall_base(receive, send, *sizes, dist.AllToAllOptions()).wait()
+            self._await(
+                own, self._group.alltoall_base(receive, send, *sizes, dist.AllToAllOptions())
+            )
+
+        self._move_bytes("all_to_all", trade)
+
+    def broadcast_bytes(
+        self, tensors: Sequence[torch.Tensor], senders: Sequence[int], crcs: Array
+    ) -> Array:
+        def broadcast_each(own: links.Links) -> None:
+            # One at a time, or after a death two ranks could wait for each other in different ones.
+            for tensor, sender in zip(tensors, senders, strict=True):
+                options = dist.BroadcastOptions()
+                options.rootRank = sender
+                self._await(own, self._group.broadcast([tensor], options))
+
+        return self._move_bytes("broadcast_bytes", broadcast_each, crcs)
+
+    def all_gather_bytes(self, data: torch.Tensor) -> None:
+        def gather(own: links.Links) -> None:
+            part = data.view(self.size, -1)[self.rank]
+            self._await(own, torch_internals.all_gather_single(self._group, data, part))
+
+        self._move_bytes("all_gather_bytes", gather)
+
+    def _move_bytes(
+        self, call: str, collectives: Callable[[links.Links], None], value: Any = 0
+    ) -> Any:
+        """The collectives start only once no rank has an error. Returns the sum of `value`."""
+
+        def run(own: links.Links) -> None:
+            collectives(own)
             self._wait_for_device()
 
-        self._step("all_to_all", then=trade)
+        self._wait_for_device()
+        return self._step(call, value, operator.add, then=run)
+
+    def _await(self, own: links.Links, work: Any) -> None:
+        """In gloo's broadcast, a rank would wait until the timeout for one that has given up."""
+        while self._is_gloo and not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # its own error is raised again below
+                work.wait(_WATCH_EVERY)
+            if not work.is_completed() and own.is_hung_up():
+                raise ConnectionError("the connection was closed")
+        work.wait()
 
     def _step(
         self,
@@ -220,7 +262,8 @@ class GroupChannel(Channel):
                 own.timeout_s = self._timeout_s
                 _, value, failure = self._poll(own, ballot, combine)
                 if failure is None:
-                    return then(own) if then else value
+                    found = then(own) if then else None
+                    return value if found is None else found
         except Exception as trouble:
             if isinstance(trouble, torch.OutOfMemoryError) and path.links:
                 raise  # this rank's own error, and no sign of another's death

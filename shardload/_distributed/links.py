@@ -9,6 +9,7 @@ import hmac
 import ipaddress
 import logging
 import os
+import select
 import socket
 import struct
 import time
@@ -51,6 +52,9 @@ class Links(Protocol):
 
     def hang_up(self) -> None:
         """From any thread: end every wait, here and on the neighbours."""
+
+    def is_hung_up(self) -> bool:
+        """Whether a neighbour, or this rank, is known to have hung up or died. Does not wait."""
 
     def close(self) -> None:
         """Let go without a word, as a forked child must."""
@@ -154,6 +158,12 @@ class SocketLinks:
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
 
+    def is_hung_up(self) -> bool:
+        poll = select.poll()
+        for link in self._sockets.values():
+            poll.register(link, getattr(select, "POLLRDHUP", select.POLLHUP))
+        return bool(poll.poll(0))
+
     def close(self) -> None:
         for link in self._sockets.values():
             link.close()
@@ -195,6 +205,9 @@ class StoreLinks:
         with contextlib.suppress(RuntimeError):  # the store may have gone with rank 0
             for peer in {end for ends in self._counts for end in ends} - {self._rank}:
                 self._store.set(self._key(self._rank, peer), b"")
+
+    def is_hung_up(self) -> bool:
+        return False
 
     def close(self) -> None:
         pass

@@ -1,6 +1,7 @@
 """The messages between one rank and all others in a window. Both ends find the same layout."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy
@@ -9,30 +10,38 @@ from numpy.typing import NDArray
 
 from shardload._planning.fragments import Fragments, packed_offsets
 from shardload._planning.ranges import Ints, padded, starts_of
+from shardload._types.work import GRAIN
 
 Bytes = NDArray[numpy.uint8]
 
 # Each message starts with its length and its CRC-32, as two int64s.
 HEADER_BYTES = 16
 # Below this share of a round, a slice costs more to handle than to copy.
-_SLICES_PER_ROUND = 128
+_SLICES_PER_ROUND = 64
+_CONTENTS = "record", "start", "stop", "origin", "run", "period"
 
 
-class Round(NamedTuple):
+class Messages(NamedTuple):
     """One all-to-all, in one direction."""
 
     sizes: Ints  # of each peer's message, with its header; 0 if there is none
+    slices: Ints  # where each starts, in all that the two ranks trade in this window
     fragments: Fragments
     # For each fragment: the slice of its item's travelling bytes, and its place in the buffer.
     low: Ints
     high: Ints
     at: Ints
 
-    def messages(self) -> Iterator[tuple[int, int, int]]:
+    def extents(self) -> Iterator[tuple[int, int, int]]:
         """Each peer that has one, with its start and its stop in the buffer."""
         peers, starts = numpy.flatnonzero(self.sizes), starts_of(self.sizes)
         stops = starts + self.sizes
         return zip(peers.tolist(), starts[peers].tolist(), stops[peers].tolist(), strict=True)
+
+    def only(self, peers: NDArray[numpy.bool_]) -> "Messages":
+        """The same layout, with the fragments of these peers alone."""
+        kept = peers[self.fragments["peer"]]
+        return Messages(self.sizes, self.slices, *(column[kept] for column in self[2:]))
 
 
 class Traffic:
@@ -49,11 +58,22 @@ class Traffic:
         self._phases = numpy.arange(world_size) + rank
         self.nbytes = int(self._lengths.sum())
 
-    def round(self, index: int, count: int, round_bytes: int) -> Round:
+    @cached_property
+    def twins(self) -> dict[int, int]:
+        """By peer, the first one that trades the very same bytes."""
+        fragments, firsts = self._fragments, dict[bytes, int]()
+        rows = numpy.column_stack([fragments[name] for name in _CONTENTS])
+        peers, heads = numpy.unique(fragments["peer"], return_index=True)
+        parts = zip(peers.tolist(), numpy.split(rows, heads[1:]), strict=False)
+        return {peer: firsts.setdefault(part.tobytes(), peer) for peer, part in parts}
+
+    def round(self, index: int, count: int, round_bytes: int) -> Messages:
         """Traffic that is too much for one round is sliced. Pairs with few slices take turns."""
         lengths, peer = self._lengths, self._fragments["peer"]
-        step = padded(numpy.maximum(-(-lengths // count), round_bytes // _SLICES_PER_ROUND))
-        start = numpy.minimum(lengths, (index + self._phases) % count * step)
+        even, least = -(-lengths // count), round_bytes // _SLICES_PER_ROUND
+        step = padded(numpy.maximum(even, least))
+        # The others keep in step, so that twins get the same slice.
+        start = numpy.minimum(lengths, (index + self._phases * (even < least)) % count * step)
         stop = numpy.minimum(lengths, start + step)
         sizes = numpy.where(stop > start, stop - start + HEADER_BYTES, 0)
         low = numpy.maximum(0, start[peer] - self._offsets)
@@ -61,10 +81,10 @@ class Traffic:
         at = (starts_of(sizes) + HEADER_BYTES - start)[peer] + self._offsets + low
         kept = high > low
         low, high = (self._first + low)[kept], (self._first + high)[kept]
-        return Round(sizes, self._fragments[kept], low, high, at[kept])
+        return Messages(sizes, start, self._fragments[kept], low, high, at[kept])
 
 
-def pack(outgoing: Round, origins: Ints, stripe: Bytes, buffer: Bytes) -> None:
+def pack(outgoing: Messages, origins: Ints, stripe: Bytes, buffer: Bytes) -> None:
     """`origins` says where each fragment's origin would lie in `stripe`."""
     fragments = outgoing.fragments
     columns = (
@@ -76,6 +96,8 @@ def pack(outgoing: Round, origins: Ints, stripe: Bytes, buffer: Bytes) -> None:
         outgoing.at,
     )
     for origin, run, period, low, high, at in numpy.column_stack(columns).tolist():
+        if spare := (low - high) % GRAIN:  # so that equal messages have equal CRCs
+            buffer[at + high - low :][:spare] = 0
         if run == period:
             buffer[at : at + high - low] = stripe[origin + low : origin + high]
             continue

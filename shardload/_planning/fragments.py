@@ -37,9 +37,7 @@ def ranges_in(fragments: Fragments) -> Ranges:
 
 def within(fragments: Fragments, ranges: Ranges, stripes: Stripes) -> Fragments:
     """The parts of `fragments` in `ranges`, which do not overlap."""
-    record, start, stop = ranges.T
-    starts, stops = (numpy.sort(stripes.positions(record, edge)) for edge in (start, stop))
-    which, _, parts = stripes.clip(ranges_in(fragments), starts, stops)
+    which, parts = stripes.within(ranges_in(fragments), ranges)
     clipped = fragments[which]
     clipped["start"], clipped["stop"] = parts[:, 1], parts[:, 2]
     return clipped

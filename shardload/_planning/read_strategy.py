@@ -17,6 +17,7 @@ from shardload._types.manifest import Manifest
 # So many small requests cost less than an exchange. A rank that needs more than its share of them
 # has one vote to stripe their records, and one that alone needs more has all the votes it takes.
 _FEW_REQUESTS, _VOTES_TO_STRIPE = 64, 2
+_LEAST_REPLICATED = 256 * KIB
 _NEVER = -(1 << 62)
 
 
@@ -83,7 +84,9 @@ class ReadStrategy:
         holders, skips, votes, edges = census.sums
         self.table, self.world_size = table, world_size
         self._start, self._stop = -census.maxima[0], census.maxima[1]
-        is_tiled = edges & FINGERPRINT_MASK == fingerprint(self._start, self._stop)
+        once = fingerprint(self._start, self._stop)
+        is_tiled = edges & FINGERPRINT_MASK == once
+        is_tiled_by_each = (edges - world_size * once) & FINGERPRINT_MASK == 0
         # A deflated record can only be read from its start, so each of its holders reads it all.
         is_shared = (holders > 1) & ~table.is_deflated
         self._is_whole = (skips < world_size) | table.is_indivisible
@@ -101,7 +104,12 @@ class ReadStrategy:
         stop = numpy.where(is_whole, table.nbytes[rows], self._stop[rows])
         hulls = numpy.column_stack((table.index[rows], start, stop))
         least = _least_request(table, world_size)
-        self.stripes = Stripes(hulls, is_whole, holders[rows], world_size, staging, least)
+        wanted = numpy.column_stack((table.index[rows], self._start[rows], self._stop[rows]))
+        goes_to_all = _worth_replicating(wanted, is_tiled_by_each[rows], staging)
+        askers = numpy.where(goes_to_all, 0, holders[rows])
+        self.stripes = Stripes(
+            hulls, is_whole, askers, wanted[goes_to_all], world_size, staging, least
+        )
 
     def is_striped(self, ranges: Ranges) -> NDArray[numpy.bool_]:
         return self._is_striped[self.table.rows_of(ranges[:, 0])]
@@ -115,6 +123,15 @@ class ReadStrategy:
         is_last = is_whole & (is_private | (stop == self._stop[rows]))
         stop = numpy.where(is_last, self.table.nbytes[rows], stop)
         return self.table.in_file_order(merged(numpy.column_stack((record, start, stop))))
+
+
+def _worth_replicating(
+    wanted: Ranges, is_for_all: NDArray[numpy.bool_], staging: int
+) -> NDArray[numpy.bool_]:
+    """Each run of neighbours takes a collective, so a short one among shards travels with those."""
+    sizes, runs = (wanted[:, 2] - wanted[:, 1]) * is_for_all, numpy.cumsum(~is_for_all)
+    least = 0 if is_for_all.all() else min(_LEAST_REPLICATED, staging // 512)
+    return (sizes > 0) & (numpy.bincount(runs, sizes)[runs] >= least)
 
 
 def _least_request(table: RecordTable, world_size: int) -> int:

@@ -19,7 +19,8 @@ class Stripes:
     """Stripe `s` is read by rank `s % world_size`, in window `s // world_size`.
 
     `hulls` holds one range of each record, in file order. Where `is_whole` is false, only what
-    some rank asks for is read.
+    some rank asks for is read. `replicated` has, in the same order, the ranges that go to all ranks
+    as they lie. Their records have no `holders`, since nobody asks for them.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Stripes:
         hulls: Ranges,
         is_whole: NDArray[numpy.bool_],
         holders: Ints,
+        replicated: Ranges,
         world_size: int,
         staging_bytes: int,
         least_request: int,
@@ -35,14 +37,15 @@ class Stripes:
         start = start - start % GRAIN
         sizes = padded(stop - start) + _BYTES_PER_HOLDER * holders
         total = int(sizes.sum())
-        # Staging holds two stripes being read, one round going out and one coming in.
-        self.round_bytes = staging_bytes // 4 // GRAIN * GRAIN
-        self.windows = math.ceil(total / (world_size * self.round_bytes))
+        # Staging holds two stripes being read, and two rounds, each going out and coming in.
+        self.round_bytes = staging_bytes // 8 // GRAIN * GRAIN
+        self.windows = math.ceil(total / (world_size * 2 * self.round_bytes))
         even = padded(math.ceil(total / (world_size * max(1, self.windows))))
-        self.width: int = min(self.round_bytes, max(_NARROWEST, even))
+        self.width: int = min(2 * self.round_bytes, max(_NARROWEST, even))
         self.world_size, self.least_request = world_size, least_request
         by_record = numpy.argsort(record)
         self._records, self._shifts = record[by_record], (starts_of(sizes) - start)[by_record]
+        self.replicated, self.are_all_replicated = replicated, len(replicated) == len(hulls)
         self._whole = hulls[is_whole]
         self._edges = numpy.arange(0, total + self.width, self.width)
 
@@ -63,8 +66,15 @@ class Stripes:
         high = numpy.minimum(stop[which], stops[span] - shift[which])
         return which, span, numpy.column_stack((record[which], low, high))
 
+    def within(self, ranges: Ranges, bounds: Ranges) -> tuple[Ints, Ranges]:
+        """The parts of `ranges` in `bounds`, which do not overlap, and whose part each is."""
+        record, start, stop = bounds.T
+        starts, stops = (numpy.sort(self.positions(record, edge)) for edge in (start, stop))
+        which, _, parts = self.clip(ranges, starts, stops)
+        return which, parts
+
     def to_read(self, asked: Ranges) -> tuple[Ints, Ranges]:
         """In file order, each range that is read, and its stripe."""
-        ranges = merged(numpy.concatenate((self._whole, asked)))
+        ranges = merged(numpy.concatenate((self._whole, self.replicated, asked)))
         _, stripe, parts = self.cut(ranges[numpy.argsort(self.positions(*ranges.T[:2]))])
         return stripe, parts

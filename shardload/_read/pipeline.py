@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 from shardload._base.threads import ThreadPool
+from shardload._distributed.channel import Channel
 from shardload._exchange.exchange import Arrival, StripeBuffer
+from shardload._exchange.lanes import Lanes
 from shardload._memory.destinations import Destinations
 from shardload._memory.placer import Placer
 from shardload._read.reader import ChunkReader, ReadContext
@@ -28,6 +30,7 @@ class Pipeline:
         self._concurrency = pool.limit
         self._pending: set[Future[Any]] = set()
         self._scanning: ThreadPool | None = None
+        self._lanes: Lanes | None = None
         self.placer = Placer(devices, context.source.config.staging_bytes)
         self.traces: list[ReadTrace] = []
         self._pool = pool
@@ -43,6 +46,10 @@ class Pipeline:
         if self._pool.limit < self._concurrency:
             self._pool.limit = self._concurrency
             self._pool.start_all(lambda: None)
+
+    def lanes_for(self, channel: Channel) -> Lanes:
+        self._lanes = self._lanes or Lanes(channel)
+        return self._lanes
 
     def submit(self, read: Read, into: Destinations | StripeBuffer) -> Arrival:
         """The receipts come only once the bytes have landed."""
@@ -75,4 +82,6 @@ class Pipeline:
         if self._scanning:
             self._scanning.close()
         self._pool.close()
+        if self._lanes:
+            self._lanes.close()
         self.placer.close()

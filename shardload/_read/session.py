@@ -17,6 +17,7 @@ import torch
 from shardload._distributed.channel import MEETING_S, Channel
 from shardload._distributed.node import this_node
 from shardload._exchange.exchange import Arrival, Exchange
+from shardload._exchange.rounds import Receiver
 from shardload._memory.allocation import Allocation
 from shardload._memory.destinations import Destinations
 from shardload._planning import tuning
@@ -164,10 +165,9 @@ class Session(ExitStack):
             striped = [
                 w for w in compress(items, strategy.is_striped(ranges)) if w.target != NOWHERE
             ]
-            name = self._manifest.uri
-            exchange = Exchange(
-                name, channel, pipeline.placer, pipeline.submit, stripes, striped, destinations
-            )
+            receiver = Receiver(self._manifest.uri, channel, pipeline.placer, destinations)
+            lanes = pipeline.lanes_for(channel)
+            exchange = Exchange(receiver, lanes, pipeline.submit, stripes, striped)
             asked = exchange.asked
         stripe_of, to_read = stripes.to_read(asked)
         own = stripe_of % channel.size == channel.rank

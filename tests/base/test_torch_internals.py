@@ -3,6 +3,7 @@
 import collections
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -26,6 +27,17 @@ def test_rebuilding():
     assert torch_internals.coo_indices(torch.eye(2).to_sparse()).tolist() == [[0, 1], [0, 1]]
     with torch_internals.rebuilding_on("meta"):
         assert torch._utils._get_restore_location("cpu") == "meta"
+
+
+def test_a_groups_backend_and_its_all_gather():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert torch_internals.is_gloo(dist.group.WORLD, torch.device("cpu"))
+        whole = torch.zeros(2)
+        torch_internals.all_gather_single(dist.group.WORLD, whole, torch.ones(2)).wait()
+        assert whole.tolist() == [1, 1]
+    finally:
+        dist.destroy_process_group()
 
 
 def test_swapping():

@@ -74,13 +74,15 @@ def test_no_rank_of_1024_has_more_than_20_links():
 
 
 def test_a_rank_that_runs_out_of_memory_in_a_collective_is_not_called_dead(path):
+    torch.save(SAVED["t0"].T, path)
+
     def run_out(_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     def load(group):
         if group.rank() == 1:
             group.tamper = run_out
-        replicate(path, group)
+        shardload.load_shard(path, group=group, split="rows")
 
     assert list(map(type, outcomes_of_ranks(3, load))) == [torch.OutOfMemoryError] * 3
 

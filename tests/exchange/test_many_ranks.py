@@ -49,10 +49,19 @@ def boxes_held(shape, seed, size, rank):
 
 
 def load_layout(group, where, seed, config, skipped=()):
+    def held(name, shape, rank):
+        return boxes_held(shape, f"{seed}{name}", group.size(), rank)
+
+    return load_boxes(group, where, held, config, skipped)
+
+
+def load_boxes(group, where, held, config, skipped=()):
+    """`held(name, shape, rank)` gives a target's shape, and each box with its place in it."""
+
     def load(checkpoint):
         tensors, demand = checkpoint.manifest.tensors, Demand()
         for name, info in tensors.items():
-            shape, boxes = boxes_held(info.shape, f"{seed}{name}", group.size(), group.rank())
+            shape, boxes = held(name, info.shape, group.rank())
             target = demand.add_target(Target(info.dtype, shape))
             for box, origin in boxes:
                 demand.add_box(info.parts[0], box, target, origin)
@@ -153,12 +162,17 @@ def test_a_failure_before_any_call_reaches_every_rank(blow, path, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("spoil", [lambda data: data[-20:].add_(1), lambda data: data[:8].zero_()])
-def test_bytes_spoiled_between_ranks_are_noticed(spoil, path):
+@pytest.mark.parametrize(
+    "spoil", [lambda data: data[-20:].add_(1), lambda data: data[:8].fill_(255)]
+)
+@pytest.mark.parametrize("split", ["replicate", "rows"])
+def test_bytes_spoiled_between_ranks_are_noticed(spoil, split, path):
+    torch.save(torch.ones(300, 30).T, path)
+
     def load(group: ThreadGroup):
         if group.rank() == 2:
-            group.tamper = lambda data: len(data) > 4096 and spoil(data)
-        return replicate(path, group)
+            group.tamper = lambda data: len(data) > 1024 and spoil(data)
+        return replicate(path, group, split=split)
 
     for outcome in outcomes_of_ranks(3, load):
         assert isinstance(outcome, shardload.IncompleteLoadError)
@@ -171,12 +185,12 @@ def test_damage_in_a_record_that_crosses_ranks_names_the_tensor_on_all(path):
         assert (type(outcome), outcome.tensors) == (shardload.CorruptCheckpointError, ("t2",))
 
 
-def test_large_pieces_of_ones_own_need_no_all_to_all(tmp_path):
+def test_large_pieces_of_ones_own_need_no_collective(tmp_path):
     torch.save([torch.ones(1024, 512) for _ in range(3)], tmp_path / "x.pt")
 
     def load(group):
         report = shardload.load_shard(tmp_path / "x.pt", group=group, split="rows").report
-        return report.checksum, group.all_to_alls
+        return report.checksum, group.collectives.total()
 
     assert run_ranks(4, load) == [("verified", 0)] * 4
 

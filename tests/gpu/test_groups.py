@@ -19,7 +19,7 @@ import shardload.dcp
 from shardload._distributed import group_channel, process_groups
 from tests.support.cases import flip, save
 from tests.support.compare import raw
-from tests.support.late_copies import like_a_gpu
+from tests.support.late_copies import like_a_gpu, like_nccl
 from tests.support.on_device import (
     TIGHT,
     assert_on,
@@ -56,17 +56,18 @@ def on_ranks(request, device):
             if not current or current[0].is_broken:
                 stack.close()
                 current[:] = [stack.enter_context(start(request.param, device))]
-            results = current[0].run(as_a_rank, function, device, *arguments)
+            results = current[0].run(as_a_rank, request.param, function, device, *arguments)
             assert not current[0].is_broken, "a rank died"
             return results
 
         yield run
 
 
-def as_a_rank(function, device, *arguments):
+def as_a_rank(kind, function, device, *arguments):
     # A group of one rank would get no group channel, and one GPU would then never use NCCL.
     never_alone = types.SimpleNamespace(**vars(dist) | {"get_world_size": lambda group: 2})
-    with like_a_gpu(device), mock.patch.object(process_groups, "dist", never_alone):
+    on_device = contextlib.nullcontext() if kind == "gloo" else like_nccl(device)
+    with like_a_gpu(device), on_device, mock.patch.object(process_groups, "dist", never_alone):
         return function(device, *arguments)
 
 
@@ -110,12 +111,23 @@ def trade(device):
     going = [message(rank, peer) for peer in range(size)]
     coming = [message(peer, rank) for peer in range(size)]
     sizes = [numpy.array([len(part) for part in parts]) for parts in (going, coming)]
+    send = torch.cat(going).to(channel.device)
     for _ in range(2):  # the first also connects, which takes longer than the stream is busy
         receive = torch.empty_like(torch.cat(coming), device=channel.device)
         with busy_stream(device):
             receive.zero_()
-            channel.all_to_all(torch.cat(going), sizes[0], receive, sizes[1])
+            channel.all_to_all(send, sizes[0], receive, sizes[1])
             assert torch.equal(receive.cpu(), torch.cat(coming))
+    table = torch.stack([message(peer, 0)[:1_000_001] for peer in range(size)])
+    own, rows = table[rank].to(channel.device), torch.empty_like(table, device=channel.device)
+    for spread in (
+        lambda: channel.all_gather_bytes(rows.view(-1)),
+        lambda: channel.broadcast_bytes(list(rows), range(size), numpy.zeros(size)),
+    ):
+        with busy_stream(device):
+            rows.zero_()[rank] = own
+            spread()
+            assert torch.equal(rows.cpu(), table)
     assert channel.all_gather(rank) == list(range(size))
 
 

@@ -3,6 +3,7 @@
 import threading
 from unittest import mock
 
+from shardload._distributed.channel import Channel
 from shardload._memory import queues
 
 
@@ -50,3 +51,8 @@ def like_a_gpu(device):
     return mock.patch.object(
         queues, "queue_for", LateQueue if device == "cpu" else queues.queue_for
     )
+
+
+def like_nccl(device):
+    """With `like_a_gpu`: a patch that makes a group on the CPU take its bytes by late uploads."""
+    return mock.patch.object(Channel, "is_host", False if device == "cpu" else Channel.is_host)

@@ -2,6 +2,7 @@
 
 import resource
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import accumulate
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardload._distributed import links, process_groups
+from shardload._native.objects import bytes_of
 
 _TIMEOUT_S = 120
 _this_thread = threading.local()
@@ -22,14 +24,14 @@ class ThreadGroup:
     """What a process group does for a channel, which talks over its real sockets besides.
 
     `received` counts the control bytes that reach this rank. `tamper` may alter the tensor bytes of
-    each all-to-all, and `tamper_with_control` all else that arrives.
+    each collective, and `tamper_with_control` all else that arrives.
     """
 
     bound_device_id = None
 
     def __init__(self, rank, world):
         self._rank, self._world = rank, world
-        self.received = self.all_to_alls = 0
+        self.received, self.collectives = 0, Counter()
         self.tamper = self.tamper_with_control = lambda received: None
 
     def rank(self):
@@ -65,8 +67,21 @@ class ThreadGroup:
         parts = [data[edges[self._rank] : edges[self._rank + 1]] for data, edges in found]
         assert list(map(len, parts)) == receive_sizes
         receive.numpy().data[:] = b"".join(parts)
-        self.all_to_alls += 1
-        self.tamper(receive)
+        return self._arrived("all_to_all", receive)
+
+    def broadcast(self, tensors, options):
+        [tensor], root = tensors, options.rootRank
+        offer = bytes(bytes_of(tensor)) if self._rank == root else None
+        bytes_of(tensor)[:] = self._meet(("broadcast", root, len(tensor)), offer)[root]
+        return self._arrived("broadcast", tensor[: 0 if self._rank == root else None])
+
+    def all_gather_single(self, whole, part):
+        bytes_of(whole)[:] = self._meet("all_gather", bytes(bytes_of(part)), b"".join)
+        return self._arrived("all_gather", whole)
+
+    def _arrived(self, kind, data):
+        self.collectives[kind] += 1
+        self.tamper(data)
         return _DONE
 
 
