@@ -48,6 +48,10 @@ def _row(label, trials):
     if "cpu_s" in first:
         row["CPU s/GB"] = f"{_median(trials, 'cpu_s') / gigabytes:.2f}"
         row["Peak MiB"] = f"{_median(trials, 'peak_bytes') / 2**20:,.0f}"
+    if "caller_cpu_s" in first:
+        row["Calling thread's CPU s/GB"] = f"{_median(trials, 'caller_cpu_s') / gigabytes:.2f}"
+    if "bare_s" in first:
+        row["Of bare broadcasts' time"] = f"{_median(trials) / first['bare_s']:.2f}x"
     if "requests" in first:
         row["Requests"] = f"{_median(trials, 'requests'):,.0f}"
         row["Served / file"] = f"{_median(trials, 'bytes') / first['size']:.3f}"
