@@ -5,6 +5,7 @@ import functools
 import time
 
 import psutil
+import torch
 
 from benchmarks import contenders as by
 from benchmarks.measuring import FreshProcess, check, measure, take_turns, warm_memory
@@ -24,6 +25,7 @@ _kept = {}  # in each process, from one step of a trial to the next
 
 
 def _prepare(entry, source):
+    torch.set_num_threads(1)  # as under torchrun
     _kept["call"] = entry.contender(source, **entry.settings[0])
 
 

@@ -10,6 +10,7 @@ from shardload._memory.cache import TensorCache, keys_of
 from shardload._memory.destinations import Destinations
 from shardload._native.arena import Arena
 from shardload._native.direct_io import ALIGNMENT
+from shardload._native.page_pool import PagePool
 from shardload._types.manifest import Manifest
 from shardload._types.work import Demand
 
@@ -20,7 +21,7 @@ _TENSOR_ALIGNMENT = 64
 class Allocation:
     """`given` holds targets that exist already; `filled` names those with the right contents.
 
-    New targets lie in `reserve` while it lasts, and so that a disk can fill them with no copy.
+    New targets lie in `reserve` while it lasts, or in `pool`, where a disk fills them with no copy.
     `cache_context` is all besides the file that decides what a cached target holds.
     """
 
@@ -37,6 +38,7 @@ class Allocation:
         filled: frozenset[int] = frozenset(),
         resizable: bool = False,
         reserve: Arena | None = None,
+        pool: PagePool | None = None,
         is_known_to_fit: bool = False,
     ) -> None:
         known, self._cache, self._records = dict(given or {}), cache, manifest.records
@@ -56,9 +58,8 @@ class Allocation:
                 self._misses[index] = key
         new = [index for index in range(len(devices)) if index not in known]
         targets, places = [demand.targets[i] for i in new], [devices[i] for i in new]
-        offsets = (
-            {} if resizable or not manifest.store.is_local else _page_offsets(manifest, demand)
-        )
+        is_on_disk = manifest.store.is_local or manifest.store.has_cache
+        offsets = _page_offsets(manifest, demand) if is_on_disk and not resizable else {}
         made = allocator.allocate(
             manifest.uri,
             targets,
@@ -66,6 +67,7 @@ class Allocation:
             resizable=resizable,
             page_offsets=[offsets.get(index, 0) for index in new],
             reserve=reserve,
+            pool=pool,
             is_known_to_fit=is_known_to_fit,
         )
         known.update(zip(new, made, strict=True))

@@ -1,5 +1,6 @@
 """Allocates targets, and checks first that they fit."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from shardload._base.text import format_size
 from shardload._distributed import container
 from shardload._distributed.devices import CPU
 from shardload._native.arena import Arena, footprint, is_worth_one
+from shardload._native.page_pool import PagePool
 from shardload._types.geometry import Shape, contiguous_stride
 from shardload._types.work import Target
 
@@ -45,9 +47,10 @@ def allocate(
     resizable: bool = False,
     page_offsets: Sequence[int] | None = None,
     reserve: Arena | None = None,
+    pool: PagePool | None = None,
     is_known_to_fit: bool = False,
 ) -> list[torch.Tensor]:
-    """Large CPU targets come from `reserve` while it lasts, and start at their `page_offsets`."""
+    """Large CPU targets start at their `page_offsets`, in `reserve` while it lasts, or `pool`."""
     sizes = [target.nbytes for target in targets]
     needs: Counter[torch.device] = Counter()
     for device, size in zip(devices, sizes, strict=True):
@@ -58,8 +61,9 @@ def allocate(
         if not resizable and size >= _LEAST_IN_ARENA and device == CPU
     ]
     memories = _carve(reserve, in_arena, sizes, page_offsets) if reserve else {}
+    spare = sum(map(len, memories.values())) + (pool.idle_bytes() if pool else 0)
     for device, need in () if is_known_to_fit else needs.items():
-        held = sum(map(len, memories.values())) if device == CPU else 0
+        held = spare if device == CPU else 0
         if need - held > MIB and (free := free_bytes(device)) is not None and need - held > free:
             raise LimitError(
                 f"{name}: these tensors need {format_size(need)} on {device}, which has "
@@ -67,7 +71,9 @@ def allocate(
             )
     try:
         rest = [index for index in in_arena if index not in memories]
-        if is_worth_one(nbytes := sum(footprint(sizes[index]) for index in rest)):
+        if pool:
+            memories |= _take(pool, rest, sizes, page_offsets)
+        elif is_worth_one(nbytes := sum(footprint(sizes[index]) for index in rest)):
             memories |= _carve(Arena(nbytes), rest, sizes, page_offsets)
         return [
             torch.frombuffer(memories[index], dtype=target.dtype).resize_(target.shape)
@@ -85,8 +91,17 @@ def allocate(
 def _carve(
     arena: Arena, indexes: list[int], sizes: list[int], page_offsets: Sequence[int] | None
 ) -> dict[int, memoryview]:
-    """By index, the memory of those that fit. Closes the arena."""
-    taken = ((i, arena.take(sizes[i], page_offsets[i] if page_offsets else 0)) for i in indexes)
-    memories = {index: memory for index, memory in taken if memory is not None}
-    arena.close()
-    return memories
+    """As `_take`, and then closes the arena."""
+    with contextlib.closing(arena):
+        return _take(arena, indexes, sizes, page_offsets)
+
+
+def _take(
+    pages: Arena | PagePool,
+    indexes: list[int],
+    sizes: list[int],
+    page_offsets: Sequence[int] | None,
+) -> dict[int, memoryview]:
+    """By index, the memory of those that fit."""
+    taken = ((i, pages.take(sizes[i], page_offsets[i] if page_offsets else 0)) for i in indexes)
+    return {index: memory for index, memory in taken if memory is not None}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from shardload._base.config import MIB
 
-_HUGE_PAGE = 2 * MIB
+HUGE_PAGE = 2 * MIB
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _POPULATE_STEP = 4 * MIB
 _MOST_ARENAS = 4096
@@ -22,7 +22,13 @@ _live_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 def is_worth_one(nbytes: int) -> bool:
     """Each arena takes up to three of a process's 65,530 mappings, while any tensor lives."""
-    return nbytes >= _HUGE_PAGE and len(_live_maps) < _MOST_ARENAS
+    return nbytes >= HUGE_PAGE and len(_live_maps) < _MOST_ARENAS
+
+
+def new_mapping(nbytes: int) -> mmap.mmap:
+    """Private, so a forked child keeps what it saw, whatever the parent writes later."""
+    _live_maps.add(mapping := mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANON))
+    return mapping
 
 
 def footprint(nbytes: int) -> int:
@@ -34,13 +40,12 @@ class Arena:
     """One mapping, handed out from its start."""
 
     def __init__(self, nbytes: int) -> None:
-        self._map = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
-        _live_maps.add(self._map)
+        self._map = new_mapping(nbytes + 2 * HUGE_PAGE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
-        self._at = -self._address % _HUGE_PAGE
+        self._at = -self._address % HUGE_PAGE
         self._stop = self._at + nbytes
         self._has_released = False
-        if nbytes >= _HUGE_PAGE:
+        if nbytes >= HUGE_PAGE:
             with contextlib.suppress(OSError, AttributeError):  # not every kernel has them
                 self._map.madvise(mmap.MADV_HUGEPAGE, self._at, nbytes)
 

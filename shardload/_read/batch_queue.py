@@ -1,14 +1,17 @@
 """The batches of a stream: as many in flight as the budget allows, each checked as it ends."""
 
+import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
 import torch
 
+from shardload._base.config import MIB
 from shardload._memory.allocation import Allocation
 from shardload._memory.allocator import free_bytes
 from shardload._memory.destinations import Destinations
 from shardload._memory.scaling import apply_scales
+from shardload._native.page_pool import PagePool
 from shardload._planning.batches import batches_of
 from shardload._planning.checking import demands_to_verify
 from shardload._planning.ranges import merged, ranges_of
@@ -22,9 +25,17 @@ from shardload._verify.receipts import digest_of
 
 Named = tuple[str, torch.Tensor]
 
+# A disk has little latency to hide, and memory that is soon used again stays in cache. Smaller
+# batches would cost more in planning than they save, and in a group they cost collective calls.
+_DISK_BATCH_BYTES, _DISK_AHEAD_BYTES = 32 * MIB, 96 * MIB
+# Used pages take memory while they wait for their read, as new ones do not. So while the store is
+# the slower side, the queue holds only the half of the budget that is being read, and two batches.
+_SHARE_WHILE_BEHIND = 3 / 4
+
 
 class _Batch(NamedTuple):
     share: Share
+    nbytes: int
     allocation: Allocation
     transfer: Transfer
 
@@ -49,8 +60,17 @@ class BatchQueue:
             self._budget = self._budget * channel.size // (channel.size + 2)
         nodes = [info.node for info in selected.tensors.values()]
         self._resolver = checkpoint.resolver(nodes).snapshot(self._manifest.globals)
-        shares, divided = batches_of(selected, self._budget, in_order=in_order)
-        self._waiting, self._flying = deque(shares), deque[_Batch]()
+        is_local = self._manifest.store.is_local
+        self._most_ahead = _DISK_AHEAD_BYTES if is_local else math.inf
+        batch_bytes = _DISK_BATCH_BYTES if is_local and channel.size == 1 else math.inf
+        shares, divided = batches_of(
+            selected, self._budget, in_order=in_order, most_bytes=batch_bytes
+        )
+        sizes = [sum(target.nbytes for target in share.demand.targets) for share in shares]
+        self._unstarted_bytes = sum(sizes)
+        self._pool = PagePool(min(sum(sizes), max(sizes, default=0) + 2 * self._budget))
+        session.callback(self._pool.close)
+        self._waiting, self._flying = deque(zip(shares, sizes, strict=True)), deque[_Batch]()
         self._skipped, self._last_bytes = selected.skipped | divided, 0
         self._room = 0
         records = self._manifest.records
@@ -63,7 +83,7 @@ class BatchQueue:
         session.progress.total = int((wanted[:, 2] - wanted[:, 1]).sum())
         session.progress.total += sum(records[index].nbytes for index in checkable)
         self._checked = self._check_ahead(checkable, shares) if checkable else {}
-        self._fill_up()
+        self._fill_up(self._budget)
 
     @property
     def has_more(self) -> bool:
@@ -71,27 +91,40 @@ class BatchQueue:
 
     def take(self) -> deque[Named]:
         """The next batch, once it has passed validation."""
-        self._fill_up()
-        share, allocation, transfer = self._flying.popleft()
+        budget = int(self._budget * (_SHARE_WHILE_BEHIND if self._is_store_behind() else 1))
+        self._fill_up(budget)
+        share, self._last_bytes, allocation, transfer = self._flying.popleft()
         self._session.finish(transfer, is_last=not self.has_more)
         apply_scales(allocation.demand.items, allocation.targets)
         builder = Builder(self._resolver, share.slots, allocation.targets, self._device)
         built = builder.build([info.node for info in share.tensors])
-        self._last_bytes = _memory(share)
+        self._limit_idle_memory(budget)
         return deque(zip((info.name for info in share.tensors), built, strict=True))
 
-    def _fill_up(self) -> None:
+    def _fill_up(self, budget: int) -> None:
         """The largest batch comes on top of the budget. The consumer may still hold the last."""
-        sizes = [self._last_bytes, *(_memory(batch.share) for batch in self._flying)]
+        sizes = [self._last_bytes, *(batch.nbytes for batch in self._flying)]
         while self._waiting:
-            sizes.append(_memory(self._waiting[0]))
-            if self._flying and sum(sizes) - max(sizes) > self._budget:
-                return
-            self._flying.append(self._start(self._waiting.popleft()))
+            sizes.append(self._waiting[0][1])
+            if self._flying and sum(sizes) - max(sizes) > min(budget, self._most_ahead):
+                break
+            self._flying.append(self._start(*self._waiting.popleft()))
+            self._unstarted_bytes -= sizes[-1]
+        self._limit_idle_memory(budget)
 
-    def _start(self, share: Share) -> _Batch:
-        allocation = self._allocate(share)
-        wanted = merged(ranges_of(allocation.demand.items)).tolist()
+    def _is_store_behind(self) -> bool:
+        """Never in a group, whose ranks might not agree."""
+        arrivals = self._flying[0].transfer.arrivals if self._flying else []
+        return self._channel.size == 1 and not all(arrival.done() for arrival in arrivals)
+
+    def _limit_idle_memory(self, budget: int) -> None:
+        """Keep only what the batches to come can use."""
+        flying = sum(batch.nbytes for batch in self._flying)
+        self._pool.keep_at_most(min(self._unstarted_bytes, budget - flying))
+
+    def _start(self, share: Share, nbytes: int) -> _Batch:
+        allocation = self._allocate(share, nbytes)
+        wanted = merged(ranges_of(allocation.demand.items)).tolist() if self._checked else []
         known: dict[int, list[Receipt]] = defaultdict(list)
         for record, start, stop in wanted:
             if record in self._checked:
@@ -100,7 +133,7 @@ class BatchQueue:
         scope = sorted({item.record for item in share.demand.items})
         # The first batch gets all connections to itself, so that the consumer can start soon.
         is_first = not (self._flying or self._last_bytes)
-        in_flight = min(self._budget // 2, _memory(share) + 1) if is_first else self._budget // 2
+        in_flight = min(self._budget // 2, nbytes + 1) if is_first else self._budget // 2
         transfer = self._session.start(
             allocation.demand.items,
             allocation.destinations,
@@ -109,15 +142,17 @@ class BatchQueue:
             in_flight=in_flight,
             expected={i: digest_of(found, records[i]) for i, found in known.items()},
         )
-        return _Batch(share, allocation, transfer)
+        return _Batch(share, nbytes, allocation, transfer)
 
-    def _allocate(self, share: Share) -> Allocation:
+    def _allocate(self, share: Share, nbytes: int) -> Allocation:
         """Asking for the free memory opens many files, so one answer serves several batches."""
-        if self._room < _memory(share):
+        if self._room < nbytes:
             self._room = (free_bytes(self._device) or 0) // 4
-        self._room -= _memory(share)
+        self._room -= nbytes
         devices = [self._device] * len(share.demand.targets)
-        return Allocation(self._manifest, share.demand, devices, is_known_to_fit=self._room >= 0)
+        return Allocation(
+            self._manifest, share.demand, devices, pool=self._pool, is_known_to_fit=self._room >= 0
+        )
 
     def _check_ahead(self, large: list[int], shares: list[Share]) -> dict[int, SpanIndex[Receipt]]:
         """Read records that no batch holds whole once through, to learn the CRCs of their parts."""
@@ -136,7 +171,3 @@ class BatchQueue:
             for receipt in receipts:
                 by_record[receipt.record].append(receipt)
         return {index: SpanIndex(receipts) for index, receipts in by_record.items()}
-
-
-def _memory(share: Share) -> int:
-    return sum(target.nbytes for target in share.demand.targets)

@@ -9,6 +9,8 @@ import torch.distributed.checkpoint as dcp
 import shardload
 import shardload.dcp
 from shardload._distributed import container
+from shardload._memory.ring import Ring
+from shardload._native.page_pool import PagePool
 from tests.support.cases import CASES, flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.on_device import (
@@ -78,6 +80,40 @@ def test_a_stream_does_not_write_to_memory_that_the_caller_still_reads(device, p
                 torch.cuda._sleep(50_000_000)
             copies[name] = tensor.clone()
         assert_on(device, copies, cast(weights(), dtype))
+
+
+def test_all_batches_of_a_stream_pass_through_one_ring(device, tmp_path, monkeypatch):
+    """And on a GPU they take no other host memory."""
+    state = {f"t{n}": torch.full((100_000,), float(n)) for n in range(40)}
+    torch.save(state, tmp_path / "x.pt")
+    rings, staged, pooled = set(), {}, []
+    take_buffer, take_pages = Ring.take, PagePool.take
+
+    def from_ring(ring):
+        rings.add(ring)
+        tensor = (buffer := take_buffer(ring)).tensor
+        staged[tensor.data_ptr()] = tensor
+        return buffer
+
+    monkeypatch.setattr(Ring, "take", from_ring)
+    monkeypatch.setattr(PagePool, "take", lambda *given: pooled.append(1) or take_pages(*given))
+    config = shardload.Config(staging_bytes=1 << 20, stream_bytes=2 << 20)
+    tensors = shardload.stream(tmp_path / "x.pt", device=device, config=config)
+    assert_on(device, {name: tensor.clone() for name, tensor in tensors}, state)
+    assert len(rings) == 1
+    assert 0 < sum(tensor.nbytes for tensor in staged.values()) <= config.staging_bytes
+    if device == "cuda":
+        assert all(tensor.is_pinned() for tensor in staged.values())
+        assert not pooled
+
+
+def test_a_host_tensor_may_be_dropped_while_its_upload_is_pending(device, tmp_path):
+    state = {f"t{n}": torch.full((100_000,), float(n)) for n in range(40)}
+    torch.save(state, tmp_path / "x.pt")
+    with busy_stream(device):
+        tensors = shardload.stream(tmp_path / "x.pt", config=shardload.Config(stream_bytes=2 << 20))
+        copies = {name: t.to(device, non_blocking=True, copy=True) for name, t in tensors}
+        assert_on(device, copies, state)
 
 
 def test_a_stream_can_be_left_early(device, path):
