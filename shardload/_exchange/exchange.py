@@ -2,36 +2,28 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
 import numpy
-import torch
 
 from shardload._exchange.lanes import Lane, Lanes
 from shardload._exchange.messages import Traffic
+from shardload._exchange.receiver import Receiver
 from shardload._exchange.replicas import Replicas
-from shardload._exchange.rounds import AllGather, AllToAll, Broadcasts, Receiver, Round, Trade
-from shardload._memory.placer import Segment
+from shardload._exchange.rounds import AllGather, AllToAll, Broadcasts, Round, Trade
+from shardload._exchange.stripe import Arrival, StripeBuffer
 from shardload._memory.ring import Buffer
 from shardload._planning import fragments as fragment_tables
 from shardload._planning.fragments import Fragments
 from shardload._planning.ranges import Ranges, merged, ranges_of
 from shardload._planning.stripes import Stripes
-from shardload._types.work import Chunk, Read, ReadItem, Receipt
+from shardload._types.work import Read, ReadItem, Receipt
 
 # One window is read while the one before it is exchanged.
 _WINDOWS_IN_FLIGHT = 2
-Arrival = Future[list[Receipt]]
-
-
-class StripeBuffer(NamedTuple):
-    """Where the chunks of a read wait for an exchange."""
-
-    buffer: Buffer
-    offsets: dict[Chunk, int]
 
 
 class _Turn(NamedTuple):
@@ -44,8 +36,7 @@ class _Turn(NamedTuple):
 
 class _Window(NamedTuple):
     stripe: StripeBuffer
-    arrivals: list[Arrival]
-    rounds: Iterator[Round]  # those that no lane has yet
+    rounds: deque[Round]  # those that no lane has yet
     turns: deque[_Turn]
 
 
@@ -71,6 +62,7 @@ class Exchange:
         self._items, self._due = fragment_tables.fragments_for(own, stripes)
         self._all_owed = self._owed = self._tell_peers(self._due)
         self.asked: Ranges = fragment_tables.ranges_in(self._owed)
+        self.arrivals: list[Arrival] = []  # of all reads so far
         self.seconds = 0.0
 
     def _tell_peers(self, fragments: Fragments) -> Fragments:
@@ -99,7 +91,7 @@ class Exchange:
             needs[0, window] = max(traffic.nbytes for traffic in self._traffic(window))
         needs[1, list(windows)] = 1
         most, is_read = self._channel.maximum(needs)
-        self._all_to_alls = (-(-most // self._stripes.round_bytes)).tolist()
+        self._counts = (-(-most // self._stripes.round_bytes)).tolist()
         self._waiting = deque(numpy.flatnonzero(is_read).tolist())
         self._flying: deque[_Window] = deque()
         pinned_for = self._lanes.current.pinned_for or self._receiver.placer.pinned_for
@@ -112,29 +104,28 @@ class Exchange:
         return [Traffic(p.get(window, none), rank, size) for p in (self._outgoing, self._incoming)]
 
     def _read_next(self, buffer: Buffer) -> None:
-        index = self._waiting.popleft()
-        reads = self._reads.get(index, [])
-        chunks = [chunk for read in reads for chunk in read.chunks]
-        offsets = self._stripes.positions(*ranges_of(chunks).T[:2]) % self._stripes.width
-        stripe = StripeBuffer(buffer, dict(zip(chunks, offsets.tolist(), strict=True)))
-        arrivals = [self._submit(read, stripe) for read in reads]
-        self._flying.append(_Window(stripe, arrivals, self._rounds(index, buffer.tensor), deque()))
+        index, channel, replicas = self._waiting.popleft(), self._channel, self._replicas
+        # Gloo's all-gather copies all that it moves.
+        gathers = not channel.is_host and replicas.suit_all_gather(index)
+        broadcasts = [] if gathers else list(replicas.broadcasts(index, in_place=channel.is_host))
+        own = (span for spans in broadcasts for span in spans if span.reader == channel.rank)
+        receiver, reads = self._receiver, self._reads.get(index, [])
+        stripe = StripeBuffer(receiver, self._stripes, buffer, reads, own)
+        stripe.read(self._submit)
+        self.arrivals += stripe.arrivals
+        rounds = deque[Round](self._all_to_alls(index, stripe))
+        rounds += (Broadcasts(receiver, stripe, spans) for spans in broadcasts)
+        if gathers:
+            rounds += (AllGather(receiver, stripe, *part) for part in replicas.all_gathers(index))
+        self._flying.append(_Window(stripe, rounds, deque()))
 
-    def _rounds(self, window: int, stripe: torch.Tensor) -> Iterator[Round]:
-        receiver, stripes, replicas = self._receiver, self._stripes, self._replicas
-        rounds: list[Round] = []
-        if count := self._all_to_alls[window]:
-            first = (window * stripes.world_size + self._channel.rank) * stripes.width
-            outgoing, incoming = self._traffic(window)
-            trade = Trade(stripes, first, outgoing, incoming, count, self._items, {})
-            rounds += (AllToAll(receiver, stripe, trade, index) for index in range(count))
-        if not self._channel.is_host and replicas.suit_all_gather(window):
-            rounds += (AllGather(receiver, stripe, *part) for part in replicas.all_gathers(window))
-        else:  # gloo's all-gather copies all that it moves
-            spans = replicas.broadcasts(window, in_place=self._channel.is_host)
-            rounds += (Broadcasts(receiver, stripe, part) for part in spans)
-        # Each is let go once it has been used, and with it a buffer that its lane has outgrown.
-        return (rounds.pop(0) for _ in range(len(rounds)))
+    def _all_to_alls(self, window: int, stripe: StripeBuffer) -> list[AllToAll]:
+        if not (count := self._counts[window]):
+            return []
+        stripes, (outgoing, incoming) = self._stripes, self._traffic(window)
+        first = (window * stripes.world_size + self._channel.rank) * stripes.width
+        trade = Trade(stripes, first, outgoing, incoming, count, self._items, {})
+        return [AllToAll(self._receiver, stripe, trade, index) for index in range(count)]
 
     def finish(self, wait_for: Callable[[list[Arrival]], list[Receipt]]) -> list[Receipt]:
         """Go through all windows. Returns the receipts of this rank's stripes."""
@@ -142,7 +133,7 @@ class Exchange:
         try:
             while self._flying:
                 window = self._flying.popleft()
-                receipts += wait_for(window.arrivals)
+                receipts += wait_for(window.stripe.arrivals)
                 began = time.perf_counter()
                 self._trade(window)
                 if self._waiting:
@@ -163,7 +154,7 @@ class Exchange:
             turn = window.turns.popleft()
             if not self._prepare_next(window) and self._flying:
                 following = self._flying[0]
-                if all(arrival.done() for arrival in following.arrivals):
+                if all(arrival.done() for arrival in following.stripe.arrivals):
                     self._prepare_next(following)
             turn.prepared.result()
             turn.round.send()
@@ -171,21 +162,16 @@ class Exchange:
         own.result()
 
     def _prepare_next(self, window: _Window) -> bool:
-        if (upcoming := next(window.rounds, None)) is None:
+        if not window.rounds:
             return False
-        lane = self._lanes.take_turn()
+        upcoming, lane = window.rounds.popleft(), self._lanes.take_turn()
         window.turns.append(_Turn(upcoming, lane, lane.submit(partial(upcoming.prepare, lane))))
         return True
 
     def _place_own(self, stripe: StripeBuffer) -> None:
         """On a device, replicated bytes are placed from their one upload."""
-        destinations = self._receiver.destinations
-        segments = (
-            Segment(at, start, stop - start, destinations.items_in(record, start, stop))
-            for (record, start, stop), at in stripe.offsets.items()
-            if self._channel.is_host or record not in self._replicated
-        )
-        self._receiver.place(stripe.buffer.tensor, segments)
+        uploaded = set() if self._channel.is_host else self._replicated
+        self._receiver.place(stripe.buffer.tensor, stripe.segments(uploaded))
 
 
 def _by_window(fragments: Fragments) -> dict[int, Fragments]:

@@ -2,57 +2,29 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
 import torch
 from zlib_ng import zlib_ng
 
-from shardload._base.errors import IncompleteLoadError
-from shardload._distributed.channel import Channel
 from shardload._exchange.lanes import Lane
 from shardload._exchange.messages import HEADER_BYTES, Messages, Traffic, pack
+from shardload._exchange.receiver import Receiver, crc_of
 from shardload._exchange.replicas import Span
-from shardload._memory.destinations import Destinations
-from shardload._memory.placer import Placer, Segment
-from shardload._native.objects import bytes_of
+from shardload._exchange.stripe import StripeBuffer
+from shardload._memory.placer import Segment
 from shardload._planning.stripes import Stripes
 from shardload._types.work import GRAIN, ReadItem
 
 _HEADER = struct.Struct("=qq")
 
 
-class Receiver(NamedTuple):
-    """What all rounds of one rank's exchange have in common."""
-
-    name: str
-    channel: Channel
-    placer: Placer
-    destinations: Destinations
-
-    def place(self, data: torch.Tensor, segments: Iterable[Segment]) -> None:
-        for fence in self.placer.place(self.destinations, data, segments):
-            fence.synchronize()
-
-    def segments(self, span: Span, shift: int) -> Iterator[Segment]:
-        """`shift` leads from the reader's stripe to where the span is now."""
-        for record, start, stop, at in numpy.column_stack((span.pieces, span.offsets)).tolist():
-            items = self.destinations.items_in(record, start, stop)
-            yield Segment(at + shift, start, stop - start, items)
-
-    def spoiled(self, peer: int, nbytes: int) -> IncompleteLoadError:
-        return IncompleteLoadError(
-            f"{self.name}: the {nbytes} bytes that rank {self.channel.rank} was to get from rank "
-            f"{peer} did not arrive as they were sent. Check the network between them and their "
-            "memory, and load it again."
-        )
-
-
 class Round(ABC):
     """One step of the channel. Only host memory can be checksummed; a device's is trusted."""
 
-    def __init__(self, receiver: Receiver, stripe: torch.Tensor) -> None:
+    def __init__(self, receiver: Receiver, stripe: StripeBuffer) -> None:
         self._receiver, self._channel, self._stripe = receiver, receiver.channel, stripe
 
     @abstractmethod
@@ -83,7 +55,7 @@ class Trade(NamedTuple):
 class AllToAll(Round):
     """A message that several peers get, as the replicas of a shard do, is made once and copied."""
 
-    def __init__(self, receiver: Receiver, stripe: torch.Tensor, trade: Trade, index: int) -> None:
+    def __init__(self, receiver: Receiver, stripe: StripeBuffer, trade: Trade, index: int) -> None:
         super().__init__(receiver, stripe)
         self._trade, self._index = trade, index
 
@@ -125,7 +97,7 @@ class AllToAll(Round):
         outgoing = outgoing.only(is_made)
         fragments = outgoing.fragments
         origins = trade.stripes.positions(fragments["record"], fragments["origin"]) - trade.first
-        pack(outgoing, origins, self._stripe.numpy(), data)
+        pack(outgoing, origins, self._stripe.buffer.tensor.numpy(), data)
         runs: list[list[int]] = []
         for contents, (start, stop) in made.items():
             if self._channel.is_host and contents not in trade.crcs:
@@ -152,7 +124,7 @@ class AllToAll(Round):
         found = _HEADER.iter_unpack(headers.cpu().numpy().data)
         for (peer, start, stop), (nbytes, crc) in zip(extents, found, strict=True):
             body = receive[start + HEADER_BYTES : stop]
-            if nbytes != stop - start or (self._channel.is_host and crc != _crc_of(body)):
+            if nbytes != stop - start or (self._channel.is_host and crc != crc_of(body)):
                 raise self._receiver.spoiled(peer, stop - start)
 
     def _segments(self, incoming: Messages) -> Iterator[Segment]:
@@ -163,9 +135,9 @@ class AllToAll(Round):
 
 
 class Broadcasts(Round):
-    """On the host, a span leaves from the stripe itself, and arrives in its target if it can."""
+    """On the host, a span leaves from where it was read, and arrives in its target if it can."""
 
-    def __init__(self, receiver: Receiver, stripe: torch.Tensor, spans: list[Span]) -> None:
+    def __init__(self, receiver: Receiver, stripe: StripeBuffer, spans: list[Span]) -> None:
         super().__init__(receiver, stripe)
         self._spans = spans
 
@@ -190,31 +162,17 @@ class Broadcasts(Round):
 
         def upload() -> None:
             for index in own:
-                source = self._stripe[spans[index].start : spans[index].stop]
-                self._tensors[index].copy_(source, non_blocking=True)
+                self._tensors[index].copy_(self._stripe.bytes_in(spans[index]), non_blocking=True)
 
         if channel.is_host:
-            self._crcs[own] = [_crc_of(self._tensors[index]) for index in own]
+            self._crcs[own] = [self._stripe.crc_of(spans[index]) for index in own]
         else:
             lane.write(upload)
 
     def _home(self, span: Span) -> torch.Tensor | None:
-        """Where the span is or belongs, if the group can use that memory as it is."""
-        _, channel, placer, destinations = self._receiver
-        if not channel.is_host:
-            return None
-        if span.reader == channel.rank:
-            return self._stripe[span.start : span.stop]
-        if len(span.pieces) > 1 or not placer.has_host_targets:
-            return None
-        [(record, start, stop)] = span.pieces.tolist()
-        items = destinations.items_in(record, start, stop)
-        if len(items) != 1 or (memory := destinations.host_memory(items[0], start, stop)) is None:
-            return None
-        # Over the target's storage, which a broadcast that never ends then keeps alive.
-        storage = destinations.targets[items[0].target].untyped_storage()
-        view = torch.frombuffer(memory, dtype=torch.uint8)
-        return view.new_empty(0).set_(storage, view.data_ptr() - storage.data_ptr(), view.shape)
+        if self._channel.is_host and span.reader == self._channel.rank:
+            return self._stripe.bytes_in(span)
+        return self._receiver.home(span)
 
     def send(self) -> None:
         readers = [span.reader for span in self._spans]
@@ -223,7 +181,7 @@ class Broadcasts(Round):
     def land(self) -> None:
         spans, channel, receiver = self._spans, self._channel, self._receiver
         for span, tensor, crc in zip(spans, self._tensors, self._crcs.tolist(), strict=True):
-            if channel.is_host and span.reader != channel.rank and _crc_of(tensor) != crc:
+            if channel.is_host and span.reader != channel.rank and crc_of(tensor) != crc:
                 raise receiver.spoiled(span.reader, len(tensor))
         staged = (receiver.segments(spans[index], shift) for index, shift in self._shifts.items())
         receiver.place(self._buffer, (segment for segments in staged for segment in segments))
@@ -233,7 +191,7 @@ class AllGather(Round):
     """On a device. Each rank uploads the same slice of its stripe, and takes its own from there."""
 
     def __init__(
-        self, receiver: Receiver, stripe: torch.Tensor, taken: range, spans: list[Span]
+        self, receiver: Receiver, stripe: StripeBuffer, taken: range, spans: list[Span]
     ) -> None:
         super().__init__(receiver, stripe)
         self._taken, self._spans = taken, spans
@@ -248,7 +206,7 @@ class AllGather(Round):
             for span in self._spans:
                 if span.reader == self._channel.rank:
                     room = self._buffer[span.start + self._shift(span) :][: span.stop - span.start]
-                    room.copy_(self._stripe[span.start : span.stop], non_blocking=True)
+                    room.copy_(self._stripe.bytes_in(span), non_blocking=True)
 
         lane.write(upload)
 
@@ -258,7 +216,3 @@ class AllGather(Round):
     def land(self) -> None:
         found = (self._receiver.segments(span, self._shift(span)) for span in self._spans)
         self._receiver.place(self._buffer, (segment for segments in found for segment in segments))
-
-
-def _crc_of(data: torch.Tensor) -> int:
-    return zlib_ng.crc32(bytes_of(data))

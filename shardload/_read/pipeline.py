@@ -9,8 +9,8 @@ import torch
 
 from shardload._base.threads import ThreadPool
 from shardload._distributed.channel import Channel
-from shardload._exchange.exchange import Arrival, StripeBuffer
 from shardload._exchange.lanes import Lanes
+from shardload._exchange.stripe import Arrival, StripeBuffer
 from shardload._memory.destinations import Destinations
 from shardload._memory.placer import Placer
 from shardload._read.reader import ChunkReader, ReadContext

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 from shardload._base.config import KIB, MIB
 from shardload._base.errors import damaged
 from shardload._base.text import quoted
-from shardload._exchange.exchange import StripeBuffer
+from shardload._exchange.stripe import StripeBuffer
 from shardload._memory.destinations import Destinations
 from shardload._memory.placer import Placer, Segment
 from shardload._memory.ring import Buffer
@@ -176,8 +176,7 @@ class ChunkReader:
     def _home(self, chunk: Chunk, items: list[ReadItem]) -> memoryview | None:
         """Where a chunk's bytes can go as they are."""
         if isinstance(self._into, StripeBuffer):
-            at = self._into.offsets[chunk]
-            return self._into.buffer.memory[at : at + chunk.stop - chunk.start]
+            return self._into.home(chunk)
         if len(items) == 1 and self._placer.has_host_targets:
             return self._into.host_memory(items[0], chunk.start, chunk.stop)
         return None

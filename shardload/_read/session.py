@@ -16,8 +16,9 @@ import torch
 
 from shardload._distributed.channel import MEETING_S, Channel
 from shardload._distributed.node import this_node
-from shardload._exchange.exchange import Arrival, Exchange
-from shardload._exchange.rounds import Receiver
+from shardload._exchange.exchange import Exchange
+from shardload._exchange.receiver import Receiver
+from shardload._exchange.stripe import Arrival
 from shardload._memory.allocation import Allocation
 from shardload._memory.destinations import Destinations
 from shardload._planning import tuning
@@ -165,7 +166,8 @@ class Session(ExitStack):
             striped = [
                 w for w in compress(items, strategy.is_striped(ranges)) if w.target != NOWHERE
             ]
-            receiver = Receiver(self._manifest.uri, channel, pipeline.placer, destinations)
+            checksum = self._options.reading.checksum
+            receiver = Receiver(self._manifest, checksum, channel, pipeline.placer, destinations)
             lanes = pipeline.lanes_for(channel)
             exchange = Exchange(receiver, lanes, pipeline.submit, stripes, striped)
             asked = exchange.asked
@@ -179,6 +181,8 @@ class Session(ExitStack):
             mean = statistics.fmean(read.stop - read.start for read in requests.direct)
             pipeline.widen(self._threads(self._conditions._replace(mean_request=mean)))
         pipeline.placer.follow_caller()
+        if self._cut_short and self._cut_short.exchange:  # its reads may still write to targets
+            wait(self._cut_short.exchange.arrivals)
         if exchange:
             exchange.begin(requests.windows)
         arrivals = self._read_directly(requests, destinations)

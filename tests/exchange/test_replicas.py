@@ -5,6 +5,7 @@ import random
 import threading
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from zlib_ng import zlib_ng
 
 import shardload
 from shardload import Config
-from shardload._exchange import lanes, rounds
+from shardload._exchange import lanes, receiver, rounds
 from shardload._memory.destinations import Destinations
 from shardload._memory.ring import Buffer
 from shardload._types.geometry import Box
@@ -22,6 +23,7 @@ from tests.exchange.test_many_ranks import (
     load_layout,
     random_weights,
 )
+from tests.support import samples
 from tests.support.late_copies import like_a_gpu, like_nccl
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 
@@ -66,7 +68,8 @@ def work(monkeypatch):
     crc32 = counted("checksummed", zlib_ng.crc32, len)
     pack = counted("packed", rounds.pack, lambda sent, *_: (sent.high - sent.low).sum())
     place = counted("placed", Destinations.place, lambda _, item, data, start: len(data))
-    monkeypatch.setattr(rounds, "zlib_ng", SimpleNamespace(crc32=crc32))
+    for module in (receiver, rounds):
+        monkeypatch.setattr(module, "zlib_ng", SimpleNamespace(crc32=crc32))
     monkeypatch.setattr(rounds, "pack", pack)
     monkeypatch.setattr(Destinations, "place", place)
     return done
@@ -85,14 +88,32 @@ def test_what_all_ranks_want_is_never_packed(backend, dtype, path, work):
         assert report.checksum == "verified"
         assert set(collectives) == {"all_gather" if backend == "nccl" else "broadcast"}
     assert work.nbytes["packed"] == 0
-    # By its reader at most once, and by each of the three that receive it.
-    least, most = (0, 0) if backend == "nccl" else (3 * NBYTES, 4 * NBYTES)
+    # By the three that receive it. With a large piece, the read's own CRC is sent.
+    least, most = (0, 0) if backend == "nccl" else (3 * NBYTES, 3.1 * NBYTES)
     assert least <= work.nbytes["checksummed"] <= most
     assert work.threads == {"shardload-exchange"}
-    if (backend, dtype) == ("gloo", torch.float):  # only a reader's own, and the small ones
-        assert work.nbytes["placed"] < 1.1 * NBYTES
+    if (backend, dtype) == ("gloo", torch.float):  # only the small ones
+        assert work.nbytes["placed"] < 0.1 * NBYTES
     else:
         assert work.nbytes["placed"] == 4 * NBYTES
+
+
+@pytest.mark.parametrize("kind", ["unchecked", "swapped", "part", "safetensors", "dcp", "zero2"])
+def test_a_reads_crc_is_sent_only_if_it_is_of_the_bytes_that_travel(kind, tmp_path):
+    saved = {name: SAVED[name] for name in ("t0", "t1", "t3")}
+    saved["t0"] = saved["t0"][5:-5] if kind == "part" else saved["t0"]
+    path = samples.write(kind if kind in samples.FORMATS else "torch", tmp_path, saved)
+    if kind == "swapped":
+        swapped = {name: torch.from_numpy(t.numpy().byteswap()) for name, t in saved.items()}
+        with mock.patch("sys.byteorder", "big"):
+            torch.save(swapped, path)
+
+    def load(group):
+        state = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
+        shardload.load_into(state, path, group=group, config=TIGHT, checksum=kind != "unchecked")
+        return all(torch.equal(state[name], saved[name]) for name in saved)
+
+    assert run_ranks(2, load) == [True] * 2
 
 
 def test_on_a_device_each_byte_is_uploaded_once(path, monkeypatch):
