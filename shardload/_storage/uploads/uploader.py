@@ -1,0 +1,100 @@
+"""What every store that can be written provides. `Sink` checks the arguments."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from shardload._base.checksums import Crc
+from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._storage.source import Source
+from shardload._types.upload import PartReceipt, Upload
+
+T = TypeVar("T")
+
+TEMPORARY_SUFFIX, OLD_SUFFIX = ".shardload-tmp", ".shardload-old"
+
+
+class Uploader(ABC):
+    least_part_bytes = 1
+    most_part_bytes: int | None = None
+    most_bytes: int | None = None
+    crc: Crc | None = None  # the one that the store compares
+    is_sequential = False
+    concurrency = 8
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @abstractmethod
+    def begin(self, path: str, upload: Upload) -> str:
+        """Returns the upload's `store_id`."""
+
+    @abstractmethod
+    def write(
+        self, path: str, upload: Upload, index: int, views: Sequence[memoryview], crc: int
+    ) -> str:
+        """Returns the receipt's tag."""
+
+    @abstractmethod
+    def commit(self, path: str, upload: Upload, receipts: Sequence[PartReceipt], crc: int) -> None:
+        """`receipts` are in order, and `crc` is that of the whole file."""
+
+    @abstractmethod
+    def abort(self, path: str, upload: Upload) -> None:
+        """Remove what is left of the upload, but never the file that it has become."""
+
+    @abstractmethod
+    def wrote(self, path: str, upload: Upload) -> bool:
+        """Whether `path` holds the file that this upload was committed as."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """One file. It may be gone already."""
+
+    @abstractmethod
+    def move(self, path: str, new_path: str) -> None:
+        """Never replaces a file."""
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.attempt(path, lambda: self.source.store.stat(path, 1, self.timeout_s))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def resolve(self, path: str) -> str:
+        """The file that writing to `path` replaces."""
+        return path
+
+    def name(self, path: str) -> str:
+        return self.source.store.name(path)
+
+    @property
+    def timeout_s(self) -> float:
+        return self.source.config.timeout_s
+
+    def attempt(self, path: str, action: Callable[[], T]) -> T:
+        """Retry as reads do."""
+        try:
+            return self.source.attempt(self.name(path), lambda _: action())
+        except IncompleteLoadError as error:
+            raise ShardloadError(str(error)) from None
+
+
+def hidden(path: str, unique: str, suffix: str = TEMPORARY_SUFFIX) -> str:
+    """A name beside `path` that no reader takes for a checkpoint, and that fits in 255 bytes."""
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, f".{name[:50]}.{unique}{suffix}")
+
+
+def already_exists(name: str) -> FileExistsError:
+    return FileExistsError(f"{name} exists already. Choose another name, or pass overwrite=True.")
+
+
+def is_a_folder(name: str) -> IsADirectoryError:
+    return IsADirectoryError(f"{name} is a folder. Give the name of a file.")
+
+
+def may_not_write(name: str, cause: str) -> PermissionError:
+    return PermissionError(f"{name}: access denied ({cause}). Check your right to write there.")
