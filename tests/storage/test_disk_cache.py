@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
+import fuzz.cache
 import shardload
 from shardload._base.checksums import Crc
 from shardload._storage.cache import lease
@@ -475,3 +476,8 @@ def test_layout_version_1(bucket, folder):
     bucket.take_counts()
     assert shardload.load(**where)["x"].tolist() == [0, 1, 2]
     assert bucket.take_counts()["requests"] == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_seeded_run_with_kills_damage_and_replacements(seed, bucket, folder):
+    fuzz.cache.run(seed, bucket, folder)
