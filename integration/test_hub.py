@@ -53,6 +53,18 @@ def test_a_file_is_not_resolved_for_each_range(scheme, hub):
 
 
 @both_uris
+def test_the_disk_cache_outlasts_a_cdn_url_but_not_a_version(scheme, hub, tmp_path):
+    where = hub.at("x.pt", scheme) | {"config": patient(cache_dir=tmp_path / "cache")}
+    shardload.load(**where)
+    hub.signing_key = 1
+    hub.take_counts()
+    assert_same(shardload.load(**where), STATE)
+    assert hub.take_counts()["bytes"] <= 1
+    hub.put("x.pt", other := {"w": -STATE["w"]})
+    assert_same(shardload.load(**where), other)
+
+
+@both_uris
 def test_an_expired_cdn_url_is_resolved_again(scheme, hub):
     hub.latency_s, expire = 0.03, once_under_way(lambda: setattr(hub, "signing_key", 1))
     assert_same(shardload.load(**hub.at("x.pt", scheme), config=IN_STEPS, progress=expire), STATE)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy
 from zlib_ng import zlib_ng
 
+from shardload._base.checksums import CRCS
 from shardload._base.config import KIB, MIB
 from shardload._base.errors import damaged
 from shardload._base.text import quoted
@@ -59,7 +60,9 @@ class ChunkReader:
         self._landings: list[Future[None]] = []
         self._check_s = 0.0
         self._file, self._stored = context.files[read.file], context.stored.get(read.file)
-        self._algorithm = self._stored.crc if self._stored else CRC_32
+        # For the disk cache: the CRC that the load takes anyway, or else the quickest.
+        own = CRC_32 if self._records[read.chunks[0].record].has_crc else CRCS["CRC-32C"]
+        self._algorithm = self._stored.crc if self._stored else own
         self._object_crcs: list[PartialCrc] = []  # of the chunk that is being read
         self.receipts: list[Receipt] = []
 

@@ -18,7 +18,9 @@ import torch.distributed.checkpoint as dcp
 import fuzz.cache
 import shardload
 from shardload._base.checksums import Crc
-from shardload._storage.cache import lease
+from shardload._read.pipeline import Pipeline
+from shardload._storage.backends.disk import DiskStore
+from shardload._storage.cache import lease, range_file
 from tests.support import caches, samples
 from tests.support.bucket import BucketHandler, patient
 from tests.support.compare import assert_same
@@ -214,7 +216,6 @@ def test_a_damaged_entry_is_fetched_again_and_not_blamed(name, checksums, how, p
     report, nbytes = load(name, settings={"retries": 0})
     assert (report.checksum, report.retries) == (status, 0)
     assert nbytes >= SIZE
-    load(name)  # a damaged range is dropped whole, also what this load had already read of it
     assert load(name)[1] <= 1
 
 
@@ -424,6 +425,26 @@ def test_a_folder_that_is_not_private_is_left_alone(put, load, folder, caplog):
     load()
     assert not list(folder.iterdir())
     assert caplog.text.count("can be written by every user") == 1
+
+
+def test_a_file_of_another_user_or_a_link_is_not_read(put, load, folder, tmp_path, monkeypatch):
+    put()
+    load()
+    for number, path in enumerate(caches.published(folder)):
+        path.symlink_to(path.rename(tmp_path / str(number)))
+    assert load()[1] >= SIZE
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(PermissionError, match="belongs to another user"):
+        range_file.RangeFileReader(caches.published(folder)[0], 0, 1)
+
+
+def test_a_load_from_it_has_a_disks_threads(put, load, monkeypatch):
+    put()
+    limits, close = [], Pipeline.close
+    monkeypatch.setattr(Pipeline, "close", lambda p: (limits.append(p._pool.limit), close(p)))
+    monkeypatch.setattr(DiskStore, "is_cached", lambda *_: True)
+    load(), load(), load(scheme="file")
+    assert limits[1] == limits[2]
 
 
 def test_it_stays_under_its_limit_and_evicts_the_least_recently_used(put, load, folder):
