@@ -13,7 +13,8 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, modeling_utils
+from transformers.core_model_loading import Transpose, WeightConverter
 from transformers.modeling_layers import MtpModel
 
 import shardload
@@ -59,10 +60,10 @@ def test_the_config_may_be_passed_or_be_elsewhere(cls, bucket):
     model = tiny()
     model.config.save_pretrained(bucket.folder / "base")
     bucket.put("run/last.ckpt", {"model": model.state_dict(), "optimizer": torch.ones(1 << 20)})
-    where = bucket.at("run/last.ckpt")
+    where, file = bucket.at("run/last.ckpt"), str(bucket.folder / "base" / "config.json")
     with pytest.raises(FileNotFoundError, match=r"s3://bucket/run/config\.json.*config="):
         from_pretrained(cls, **where)
-    for config in (model.config, "s3://bucket/base", bucket.folder / "base"):
+    for config in (model.config, "s3://bucket/base", bucket.folder / "base", file):
         bucket.take_counts()
         loaded = from_pretrained(cls, **where, config=config, shardload_config=patient())
         assert_same_state(loaded, model)
@@ -113,6 +114,36 @@ def test_the_first_shard_or_the_index_gives_the_dtype(bucket):
         found.append(from_pretrained(AutoModelForCausalLM, **bucket.at("model")).dtype)
         assert found[-1] == AutoModelForCausalLM.from_pretrained(folder).dtype
     assert found == [torch.float32, torch.float16]
+
+
+@pytest.mark.parametrize("kind", ["torch", "dcp-hf"])
+def test_a_conversion_that_keeps_the_name_is_not_made_twice(kind, bucket, monkeypatch):
+    transposed = WeightConverter("up_proj.weight", "up_proj.weight", operations=[Transpose()])
+    monkeypatch.setattr(modeling_utils, "get_model_conversion_mapping", lambda *_: [transposed])
+    model, where = tiny(), bucket.at("run")
+    model.config.save_pretrained(bucket.folder / "run")
+    samples.write(kind, bucket.folder / "run", dict(model.state_dict()))
+    for path in list(bucket.folder.glob("run/*/*")):
+        path.rename(bucket.folder / "run" / path.name)
+    assert_same_state(from_pretrained(LlamaForCausalLM, **where).model, model.model)
+    model.save_pretrained(bucket.folder / "hub")
+    loaded = from_pretrained(LlamaForCausalLM, **bucket.at("hub"))
+    ours, saved = (each.model.layers[0].mlp.up_proj.weight for each in (loaded, model))
+    assert torch.equal(ours, saved.T)
+
+
+def test_transformers_dequantizes_fp8(bucket):
+    folder = pretrained.save(tiny(), bucket.folder / "model")
+    state = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in state if name.endswith("_proj.weight")]:
+        state[name] = state[name].to(torch.float8_e4m3fn)
+        state[f"{name}_scale_inv"] = torch.rand([size // 8 for size in state[name].shape])
+    save_file(state, folder / "model.safetensors")
+    scheme = {"quant_method": "fp8", "weight_block_size": [8, 8], "activation_scheme": "dynamic"}
+    edit(folder / "config.json", quantization_config=scheme)
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    assert theirs.model.layers[0].mlp.up_proj.weight.dtype == torch.float32
+    assert_same_state(from_pretrained(AutoModelForCausalLM, **bucket.at("model")), theirs)
 
 
 def test_a_damaged_config_is_named(bucket):
@@ -220,7 +251,9 @@ def test_an_adapter_loads_with_its_base_model(base, cls, bucket, tmp_path):
         model = from_pretrained(cls, **where, on_report=reports.append, **options)
         assert torch.equal(pretrained.logits(model), expected)
         assert "_load_pretrained_model" not in vars(model)
+        assert "shardload-" not in f"{model.peft_config} {vars(model.config)} {model.name_or_path}"
     assert len(reports) == 2 and reports[0].bytes_read > 200_000
+    assert reports[0].uri == "s3://bucket/adapter/adapter_model.safetensors"
 
 
 def test_an_adapter_does_not_choose_where_credentials_go(bucket):
@@ -276,7 +309,7 @@ def test_tensors_that_the_model_has_no_place_for_are_not_kept(bucket, monkeypatc
     kept, take = set(), Feed.take
     monkeypatch.setattr(Feed, "take", lambda f, name: (take(f, name), kept.update(f._arrived))[0])
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
-    from_pretrained(transformers.AutoModel, **bucket.at("model"), num_hidden_layers=1)
+    from_pretrained(transformers.LlamaModel, **bucket.at("model"), num_hidden_layers=1)
     assert not kept
 
 

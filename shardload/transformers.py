@@ -102,7 +102,7 @@ def from_pretrained(
         result, reports = _model(cls, asked, channel, model_args, options)
         channel.vote()
     if on_report and reports:
-        on_report(functools.reduce(lambda main, more: joined(more, main), reports))
+        on_report(functools.reduce(joined, reports))
     return result
 
 

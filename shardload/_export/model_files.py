@@ -5,10 +5,9 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from shardload._base.config import KIB, MIB
 from shardload._base.errors import ShardloadError
 from shardload._planning.dequantization import without_quantization
-from shardload._read.restarts import read_confirmed
+from shardload._read.settings_files import read_small
 from shardload._storage.source import Source
 from shardload._types.manifest import Manifest
 
@@ -23,8 +22,6 @@ NAMES = (
     *("preprocessor_config.json", "video_preprocessor_config.json"),
 )
 _GLOBS = (*NAMES, "*.tiktoken", "tokenizer.model.v?")
-LARGEST = 64 * MIB  # a config with 22,000 labels takes 2 MiB
-_USUAL = 16 * KIB
 
 
 class ModelFiles(NamedTuple):
@@ -76,12 +73,6 @@ def dequantized(files: ModelFiles) -> ModelFiles:
             found[CONFIG] = f"{json.dumps(plain, indent=2)}\n".encode()
     dropped = [name for name in files.found if name not in found]
     return ModelFiles(found, None if files.left is None else files.left + dropped)
-
-
-def read_small(source: Source, path: str) -> bytes | None:
-    """All of a file, checked if its store has a checksum. None if it is too large."""
-    file, head = source.stat(path, _USUAL, for_checksum=True)
-    return read_confirmed(source, file, head) if file.size <= LARGEST else None
 
 
 def _read(source: Source, path: str) -> bytes | None:

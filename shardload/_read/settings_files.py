@@ -3,13 +3,20 @@
 import json
 from typing import Any
 
-from shardload._base.config import MIB
+from shardload._base.config import KIB, MIB
 from shardload._base.errors import damaged
 from shardload._read.restarts import read_confirmed
 from shardload._storage.source import Source
 from shardload._types.manifest import Manifest
 
-_LARGEST = 64 * MIB
+LARGEST = 64 * MIB  # a config with 22,000 labels takes 2 MiB
+_USUAL = 16 * KIB
+
+
+def read_small(source: Source, path: str) -> bytes | None:
+    """All of a file, checked if its store has a checksum. None if it is too large."""
+    file, head = source.stat(path, _USUAL, for_checksum=True)
+    return read_confirmed(source, file, head) if file.size <= LARGEST else None
 
 
 def settings_beside(source: Source, manifest: Manifest, name: str) -> dict[str, Any] | None:
@@ -22,14 +29,14 @@ def settings_beside(source: Source, manifest: Manifest, name: str) -> dict[str, 
         folders.append(named)
     for folder in dict.fromkeys(folders):
         try:
-            file, _ = source.stat(store.join(folder, name), 1)
+            data = read_small(source, path := store.join(folder, name))
         except (FileNotFoundError, NotADirectoryError, PermissionError):  # S3 may say 403 for 404
             continue
         try:
-            found = json.loads(read_confirmed(source, file)) if file.size <= _LARGEST else None
+            found = json.loads(data or b"")
         except (ValueError, RecursionError):
             found = None
         if not isinstance(found, dict):
-            raise damaged(file.name, "it is not a JSON object of settings")
+            raise damaged(store.name(path), "it is not a JSON object of settings")
         return found
     return None

@@ -20,14 +20,15 @@ from shardload._base.config import Config
 from shardload._base.errors import LimitError, damaged
 from shardload._base.text import format_size
 from shardload._distributed.channel import Channel
-from shardload._export import model_files
 from shardload._formats import listing
 from shardload._formats.cached_file import in_parallel
 from shardload._formats.discovery import trainer_state
 from shardload._formats.discovery.folder import INDEX
+from shardload._read.settings_files import LARGEST, read_small
 from shardload._snapshot.headers import holds_tensors
 from shardload._storage.location import Location
 from shardload._storage.source import Source
+from shardload._storage.store import not_found
 
 CONFIG, ADAPTER_CONFIG = utils.CONFIG_NAME, utils.ADAPTER_CONFIG_NAME
 CONFIGS = (CONFIG, utils.GENERATION_CONFIG_NAME, ADAPTER_CONFIG)
@@ -128,7 +129,7 @@ def opened(
 ) -> Iterator[ModelFolder]:
     """`location` is the folder, or a file in it. Errors that leave the block name the real one."""
     location, file = split(location, config, channel)
-    if location.scheme == "file" and not _needs_a_copy(location):
+    if location.scheme == "file" and _is_plain_utf8(location):
         yield ModelFolder(location, file, location.uri, config, channel)
         return
     with tempfile.TemporaryDirectory(prefix="shardload-") as scratch:
@@ -166,9 +167,9 @@ def split(location: Location, config: Config, channel: Channel) -> tuple[Locatio
         is_file = True
     else:
         is_file = location.uri.endswith(listing.SUFFIXES) and not channel.from_leader(holds_config)
-    if not is_file:
-        return location, None
-    folder, name = posixpath.split(location.uri)
+    folder, name = posixpath.split(location.uri) if is_file else (location.uri, None)
+    if location.scheme == "file" and not os.path.isdir(folder):
+        raise not_found(location.name)  # Transformers would take it for an id on the Hub
     return replace(location, uri=folder), None if name in _ADAPTER_WEIGHTS else name
 
 
@@ -193,15 +194,15 @@ def may_be_weights(name: str) -> bool:
     return is_main_weights(name) or is_trainers
 
 
-def _needs_a_copy(folder: Location) -> bool:
-    """Transformers would take a missing folder for an id on the Hub, and reads only plain UTF-8."""
+def _is_plain_utf8(folder: Location) -> bool:
+    """Transformers cannot read a config that has a byte order mark, as Windows may write."""
     for name in CONFIGS:
         if (path := Path(folder.uri, name)).is_file():
             with path.open("rb") as file:
-                data = file.read(model_files.LARGEST + 1)
+                data = file.read(LARGEST + 1)
             if _plain_json(folder.child(name).name, data) != data:
-                return True
-    return not os.path.isdir(folder.uri)
+                return False
+    return True
 
 
 def _read(source: Source, whole: Collection[str], empty: Collection[str]) -> dict[str, bytes]:
@@ -211,7 +212,7 @@ def _read(source: Source, whole: Collection[str], empty: Collection[str]) -> dic
             if name not in whole:
                 source.stat(path, 1)
                 return b""
-            data = model_files.read_small(source, path)
+            data = read_small(source, path)
         except (FileNotFoundError, PermissionError):  # without the right to list, S3 says 403
             return None
         return _plain_json(source.store.name(path), data) if name in CONFIGS else data or b""
@@ -222,9 +223,9 @@ def _read(source: Source, whole: Collection[str], empty: Collection[str]) -> dic
 
 
 def _plain_json(name: str, data: bytes | None) -> bytes:
-    if data is None or len(data) > model_files.LARGEST:
+    if data is None or len(data) > LARGEST:
         raise LimitError(
-            f"{name} has more than the {format_size(model_files.LARGEST)} that a config may have. "
+            f"{name} has more than the {format_size(LARGEST)} that a config may have. "
             "Check that it is the right file."
         )
     try:

@@ -27,7 +27,8 @@ from shardload._storage.location import Location
 
 AutoClass = auto_factory._BaseAutoModelClass
 # Transformers itself would read files of these names, and convert what it finds in them.
-_HUB_ENDINGS = (".safetensors", ".bin", ".json")
+_HUB_ENDINGS = (".safetensors", ".bin")
+_TRAINERS_FORMATS = ("dcp", "deepspeed", "torch-ranks")
 
 
 class ModelLoad:
@@ -40,7 +41,7 @@ class ModelLoad:
         base: ModelFolder | str,
         adapter: ModelFolder | None,
     ) -> None:
-        self._asked, self._adapter, self._adapter_channel = asked, adapter, channel
+        self._asked, self._adapter = asked, adapter
         self._folder = base if isinstance(base, ModelFolder) else None
         self._path = base if isinstance(base, str) else base.path
         # Transformers downloads a model of the Hub into each machine's own cache.
@@ -84,6 +85,7 @@ class ModelLoad:
 
         return rebound(
             vars(AutoClass)["from_pretrained"].__func__,
+            find_adapter_config_file=lambda *_, **__: None,  # `path` is the base model's already
             _get_model_class=then_redirected(auto_factory._get_model_class),
             add_generation_mixin_to_remote_model=then_redirected(
                 auto_factory.add_generation_mixin_to_remote_model
@@ -218,14 +220,14 @@ class ModelLoad:
         folder, [path] = self._adapter, checkpoint_files
         location = folder.location_of(path) if folder else Location.of(path)
         asked = replace(self._asked, location=location, selection=Selection())
-        with arriving(
-            asked, self._adapter_channel if folder else Channel(), self.reports
-        ) as weights:
+        with arriving(asked, self._channel, self.reports) as weights:
             return _fill(model, weights, {}, load_config, **how)
 
     def _is_state_dict_of(self, model: Any, weights: Weights, load_config: Any) -> bool:
         """Some conversions keep a tensor's name, and must not be made a second time."""
-        if self._checkpoint.endswith(_HUB_ENDINGS) or weights.manifest.uri.endswith(_HUB_ENDINGS):
+        manifest = weights.manifest
+        is_trainers = manifest.format.startswith(_TRAINERS_FORMATS)
+        if not is_trainers and any(file.path.endswith(_HUB_ENDINGS) for file in manifest.files):
             return False
         if load_config.hf_quantizer is not None and load_config.hf_quantizer.pre_quantized:
             return False

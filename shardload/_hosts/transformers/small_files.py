@@ -13,7 +13,6 @@ from shardload._read.options import LoadOptions
 from shardload._snapshot import snapshots
 from shardload._snapshot.headers import holds_tensors
 from shardload._storage.source import Source
-from shardload._storage.store import not_found
 
 _MOST_SUBFOLDERS = 16
 _LARGEST = 256 * MIB  # the largest tokenizers take under 40 MiB
@@ -24,8 +23,6 @@ def path_for(asked: LoadOptions) -> str:
     location, file = folder.split(asked.location, asked.config, Channel())
     named = [file] if file and file.endswith(".json") and not INDEX.fullmatch(file) else []
     if location.scheme == "file":
-        if not os.path.isdir(location.uri):  # Transformers would take it for an id on the Hub
-            raise not_found(location.name)
         return os.path.join(location.uri, *named)
     with Source(location, asked.config) as source:
         names = [*_names(source), *named]
