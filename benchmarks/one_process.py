@@ -85,6 +85,7 @@ COLD_INTO = [
     Entry("torch.load", by.torch_into, settings=(MAPPED, {})),
     prototype(prototypes.into_model, 8, direct=True),
     prototype(prototypes.into_nothing, 8, f"{PROTOTYPE}, no copy", direct=True),
+    prototype(prototypes.streamed, 8, f"{PROTOTYPE} of a stream", direct=True),
 ]
 WARM_INTO = [
     OURS_INTO,
@@ -94,6 +95,7 @@ WARM_INTO = [
     Entry("torch.load", by.torch_into, settings=(MAPPED, {})),
     prototype(prototypes.into_model, 2),
     prototype(prototypes.into_nothing, 2, f"{PROTOTYPE}, no copy"),
+    prototype(prototypes.streamed, 2, f"{PROTOTYPE} of a stream"),
 ]
 REMOTE_INTO = [OURS_INTO, runai(LARGE_CHUNKS | LIMITS[1], RUNAI_REMOTE_INTO, by.runai_into)]
 HTTPS_INTO = [

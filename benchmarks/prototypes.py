@@ -4,6 +4,8 @@ They parse nothing while timed, and compare the CRC with nothing. Each is a cont
 """
 
 import bisect
+import contextlib
+import itertools
 import mmap
 import os
 import struct
@@ -17,6 +19,7 @@ from zlib_ng import zlib_ng
 from benchmarks import checkpoints
 
 _BLOCK = 2 << 20  # a huge page
+_REQUEST, _BATCH = 8 << 20, 64 << 20
 
 
 def _huge_pages(size):
@@ -24,6 +27,15 @@ def _huge_pages(size):
     pages.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(pages, np.uint8)
     return array[-array.ctypes.data % _BLOCK :]
+
+
+@contextlib.contextmanager
+def _opened(source, direct):
+    file = os.open(source.uri, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+    try:
+        yield file
+    finally:
+        os.close(file)
 
 
 def _read_all(source, threads, direct, memory=None, use=None):
@@ -41,12 +53,8 @@ def _read_all(source, threads, direct, memory=None, use=None):
             total += count
         return total
 
-    file = os.open(source.uri, os.O_RDONLY | (os.O_DIRECT if direct else 0))
-    try:
-        with ThreadPoolExecutor(threads) as pool:
-            return sum(pool.map(work, range(threads)))
-    finally:
-        os.close(file)
+    with _opened(source, direct) as file, ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(work, range(threads)))
 
 
 def _record_starts(path):
@@ -86,6 +94,47 @@ def into_model(source, threads, direct=False):
 
     def fill():
         _read_all(source, threads, direct, use=copy)
+        return state
+
+    return fill
+
+
+def streamed(source, threads, direct=False):
+    """Threads fill three buffers in turn, and the caller's thread does each tensor's `copy_`."""
+    state, starts = checkpoints.model().state_dict(), _record_starts(source.uri)
+    batches = [[]]
+    for start, name in zip(starts, checkpoints.shapes_for(1), strict=True):
+        if batches[-1] and start + state[name].nbytes - batches[-1][0][0] > _BATCH:
+            batches.append([])
+        batches[-1].append((start, state[name].view(-1).view(torch.uint8)))
+
+    def read(file, memory, offset):
+        for at in range(0, len(memory), _BLOCK):
+            block = memory[at : at + _BLOCK]
+            zlib_ng.crc32(block[: os.preadv(file, [block], offset + at)])
+
+    def begin(pool, file, batch, memory):
+        first = batch[0][0] // _BLOCK * _BLOCK
+        memory = memory[: -(-(batch[-1][0] + len(batch[-1][1]) - first) // _BLOCK) * _BLOCK]
+        steps = range(0, len(memory), _REQUEST)
+        reads = [pool.submit(read, file, memory[at : at + _REQUEST], first + at) for at in steps]
+        return batch, torch.from_numpy(memory), first, reads
+
+    def finish(batch, memory, first, reads):
+        for done in reads:
+            done.result()
+        for start, target in batch:
+            target.copy_(memory[start - first : start - first + len(target)])
+
+    def fill():
+        buffers, flying = [_huge_pages(2 * _BATCH) for _ in range(3)], []
+        with _opened(source, direct) as file, ThreadPoolExecutor(threads) as pool:
+            for batch, memory in zip(batches, itertools.cycle(buffers)):
+                if len(flying) == len(buffers):
+                    finish(*flying.pop(0))
+                flying.append(begin(pool, file, batch, memory))
+            for each in flying:
+                finish(*each)
         return state
 
     return fill
