@@ -23,7 +23,7 @@ from shardload._types.work import Share
 # Several batches fit the budget, so that reads go on while one is being handed over.
 _BATCHES_PER_BUDGET = 8
 # The first is smaller, since the consumer has nothing to do until it has passed.
-_FIRST_BATCH_SHARE = 1 / 4
+_FIRST_BATCHES_PER_BUDGET = 32
 
 
 class Batches(NamedTuple):
@@ -33,13 +33,10 @@ class Batches(NamedTuple):
 
 
 @gc_paused()
-def batches_of(
-    selected: Selected, budget: int, *, in_order: bool, most_bytes: float = math.inf
-) -> Batches:
+def batches_of(selected: Selected, budget: int, *, in_order: bool) -> Batches:
     """A record has one CRC, so the tensors on it go in one batch unless they exceed the budget.
 
     With `in_order`, batches follow the order of `selected.tensors`, and not that of the file.
-    Tensors that need not share a batch do so only up to `most_bytes`.
     """
     records, tensors = selected.manifest.records, list(selected.tensors.values())
     blocks, bundles = _bundle(selected, tensors)
@@ -61,10 +58,9 @@ def batches_of(
         bundles = [
             cut for b in bundles for cut in (_cut(b, tensors, budget) if b in copied else [b])
         ]
-    size = min(most_bytes, budget / _BATCHES_PER_BUDGET)
-    runs = runs_of(bundles if in_order else in_file_order(bundles), size)
+    runs = runs_of(bundles if in_order else in_file_order(bundles), budget / _BATCHES_PER_BUDGET)
     runs = runs if in_order else _spread(runs, budget / 2)
-    if runs and len(head := runs_of(runs[0], size * _FIRST_BATCH_SHARE)[0]) < len(runs[0]):
+    if runs and len(head := runs_of(runs[0], budget / _FIRST_BATCHES_PER_BUDGET)[0]) < len(runs[0]):
         runs[:1] = head, runs[0][len(head) :]
     apart = {info.name for info in members_of(copied, tensors)}
     return Batches([_share(blocks, members_of(run, tensors), apart) for run in runs], divided)

@@ -25,9 +25,8 @@ from shardload._verify.receipts import digest_of
 
 Named = tuple[str, torch.Tensor]
 
-# A disk has little latency to hide, and memory that is soon used again stays in cache. Smaller
-# batches would cost more in planning than they save, and in a group they cost collective calls.
-_DISK_BATCH_BYTES, _DISK_AHEAD_BYTES = 32 * MIB, 96 * MIB
+# A disk has little latency to hide, and each page that is used again need not be zeroed.
+_MOST_AHEAD_ON_DISK = 192 * MIB
 # Used pages take memory while they wait for their read, as new ones do not. So while the store is
 # the slower side, the queue holds only the half of the budget that is being read, and two batches.
 _SHARE_WHILE_BEHIND = 3 / 4
@@ -60,12 +59,8 @@ class BatchQueue:
             self._budget = self._budget * channel.size // (channel.size + 2)
         nodes = [info.node for info in selected.tensors.values()]
         self._resolver = checkpoint.resolver(nodes).snapshot(self._manifest.globals)
-        is_local = self._manifest.store.is_local
-        self._most_ahead = _DISK_AHEAD_BYTES if is_local else math.inf
-        batch_bytes = _DISK_BATCH_BYTES if is_local and channel.size == 1 else math.inf
-        shares, divided = batches_of(
-            selected, self._budget, in_order=in_order, most_bytes=batch_bytes
-        )
+        self._most_ahead = _MOST_AHEAD_ON_DISK if self._manifest.store.is_local else math.inf
+        shares, divided = batches_of(selected, self._budget, in_order=in_order)
         sizes = [sum(target.nbytes for target in share.demand.targets) for share in shares]
         self._unstarted_bytes = sum(sizes)
         self._pool = PagePool(min(sum(sizes), max(sizes, default=0) + 2 * self._budget))
