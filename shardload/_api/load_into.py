@@ -1,6 +1,7 @@
 """`load_into`: fills a model and its optimizer, on every rank of a process group."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 
 from shardload._api.options import ByteOrder, Checksum, StorageOptions, Uri, load_options
 from shardload._base.config import Config
+from shardload._base.errors import release_frames
 from shardload._distributed.devices import Device
 from shardload._distributed.process_groups import channel_for
 from shardload._memory.cache import TensorCache
+from shardload._model.atomic import commit, signals_held
 from shardload._model.changes import Changes
 from shardload._model.layout import accelerator_of
-from shardload._model.restoration import Restored, RestoreRequest, restore
+from shardload._model.restoration import Restored, RestoreRequest, restore, stage
 from shardload._planning.selection import Globs
 from shardload._read.checkpoint import run
 from shardload._read.progress import ProgressOption
@@ -31,6 +34,7 @@ def load_into(
     optimizer_key: str | Sequence[str | None] | None = None,
     optimizer_uri: Uri | Any = None,
     strict: bool = True,
+    atomic: bool = False,
     filename: str | None = None,
     group: Any = None,
     storage_options: StorageOptions = None,
@@ -63,6 +67,9 @@ def load_into(
             Filters and prefixes do not apply to it.
         strict: Whether missing and unexpected names are errors. Wrong shapes always are, and so
             are quantized codes without their scales.
+        atomic: Read and check all beside the model, and only then copy it in, on every rank or on
+            none. After an error, the model and the optimizer are as they were. It takes host
+            memory for this rank's share, and refuses a model with loading code of its own.
         filename: The file to load, if `uri` is a folder that holds several.
         group: The process group whose ranks share the read. None is the default group, if any.
             With False this process reads alone.
@@ -89,7 +96,8 @@ def load_into(
     changes = Changes(has_optimizer=optimizer is not None)
     with changes.stated_on_error():
         channel = channel_for(group, accelerator_of(model) or device)
-    with changes.stated_on_error(), channel.sharing_errors():
+    # `last` ends after the errors are shared: what is raised once all ranks have left is not.
+    with changes.stated_on_error(), ExitStack() as last, channel.sharing_errors():
         if not isinstance(model, torch.nn.Module | Mapping):
             raise TypeError("load_into takes a module or a dict of tensors first, then the uri")
         if cache is not None and optimizer is not None:
@@ -119,9 +127,23 @@ def load_into(
             None if optimizer_uri is None else _beside(folder, optimizer_uri, storage_options)
         )
         optimizers = _with_keys(optimizer, optimizer_key)
-        goal = RestoreRequest(model, key, strict, device, optimizers, elsewhere, folder, changes)
+        goal = RestoreRequest(
+            model, key, strict, device, optimizers, elsewhere, folder, changes, atomic
+        )
         # Starting again is safe: no code of the model's runs until every read has passed.
-        return run(options, channel, lambda checkpoint: restore(checkpoint, goal))
+        same = {"atomic": bool(atomic)}
+        if not atomic:
+            return run(options, channel, lambda checkpoint: restore(checkpoint, goal), same)
+        try:
+            return commit(
+                channel,
+                changes,
+                run(options, channel, lambda checkpoint: stage(checkpoint, goal), same),
+                last.enter_context(signals_held()),
+            )
+        except BaseException as failure:
+            release_frames(failure)
+            raise
 
 
 def _beside(checkpoint: Location, uri: Any, storage_options: StorageOptions) -> Location:

@@ -136,6 +136,10 @@ def has_load_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_load_state_dict_pre_hooks)
 
 
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return has_load_pre_hooks(optimizer) or bool(optimizer._optimizer_load_state_dict_post_hooks)
+
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 UNTRACKED_VIEW = torch.ops.aten._unsafe_view.default  # what `reshape` calls after a copy
 

@@ -14,6 +14,7 @@ class Changes:
     has_optimizer: bool
     model: bool = False
     optimizer: bool = False
+    is_complete: bool = False  # an atomic load has succeeded on all ranks
 
     @contextmanager
     def stated_on_error(self) -> Iterator[None]:
@@ -27,6 +28,8 @@ class Changes:
             raise
 
     def _statement(self) -> str:
+        if self.is_complete:
+            return "The load had already succeeded, on every rank."
         said = {False: "is unchanged", True: "may be partly overwritten"}
         statement = f"The model {said[self.model]}"
         if self.has_optimizer:

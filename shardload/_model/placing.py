@@ -41,19 +41,25 @@ def can_adopt(destination: torch.Tensor) -> bool:
     return destination.is_meta and is_plain(destination) and local_of(destination).is_contiguous()
 
 
-def adopt(destination: Any, local: torch.Tensor, layout: Layout) -> None:
-    """Give a `meta` tensor real memory. It stays the same object, so ties and optimizers hold."""
+def adopt(destination: Any, local: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Give a `meta` tensor real memory. It stays the same object, so ties and optimizers hold.
+
+    Returns what it was before, to `swap` back.
+    """
     real = layout.wrap(local)
     # A DTensor is a parameter by an attribute. `Parameter()` would lose its order of cuts.
     if isinstance(destination, torch.nn.Parameter) and not is_dtensor(real):
         real = torch.nn.Parameter(real, destination.requires_grad)
     else:
         real.requires_grad_(destination.requires_grad)
-    if type(real) in (torch.Tensor, torch.nn.Parameter):
-        torch_internals.swap_contents(destination, real)
-        return
-    real.__dict__ = {**destination.__dict__, **real.__dict__}
-    torch.utils.swap_tensors(destination, real)
+    if is_dtensor(real):
+        real.__dict__ = {**destination.__dict__, **real.__dict__}
+    swap(destination, real)
+    return real
+
+
+def swap(left: torch.Tensor, right: torch.Tensor) -> None:
+    (torch.utils.swap_tensors if is_dtensor(right) else torch_internals.swap_contents)(left, right)
 
 
 def mark_written(tensor: torch.Tensor) -> None:

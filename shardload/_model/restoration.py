@@ -1,7 +1,8 @@
 """`load_into`: match everything first, then read, then let the model and optimizer take it in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from shardload._base import torch_internals
 from shardload._base.errors import IncompleteLoadError, MismatchError
 from shardload._base.text import listed, quoted
 from shardload._distributed.devices import Device
-from shardload._model import locating, text_keys, writable
+from shardload._model import atomic, locating, text_keys, writable
 from shardload._model.changes import Changes
 from shardload._model.custom_code import custom_code, overrides_load_state_dict
 from shardload._model.demand_builder import DemandBuilder, any_rank
@@ -61,9 +62,21 @@ class RestoreRequest:
     optimizer_location: Location | None
     folder: Location  # if it is one, an optimizer's own file is looked for in it
     changes: Changes
+    is_atomic: bool
 
 
 def restore(checkpoint: Checkpoint, goal: RestoreRequest) -> Restored:
+    work, report = _read(checkpoint, goal)
+    return checkpoint.channel.together(lambda: work.finish(report))
+
+
+def stage(checkpoint: Checkpoint, goal: RestoreRequest) -> Callable[[atomic.UndoLog], Restored]:
+    """Read all beside the model. What this returns writes it, and needs no open checkpoint."""
+    work, report = _read(checkpoint, goal)
+    return partial(work.finish_undoably, report)
+
+
+def _read(checkpoint: Checkpoint, goal: RestoreRequest) -> tuple["_Restoration", Report]:
     channel, main = checkpoint.channel, _demand_on(checkpoint)
     work = channel.together(lambda: _Restoration(main, goal))
     is_elsewhere = goal.optimizer_location is not None or not work.saved_optimizers
@@ -78,14 +91,15 @@ def restore(checkpoint: Checkpoint, goal: RestoreRequest) -> Restored:
         reports.append(main.read())
     except Restart as restart:
         # Only a load that must fill every name is sure to overwrite what a wrong one wrote.
-        if restart.is_misread and any_rank(channel, not goal.strict or work.has_custom_code):
+        may_stay = not goal.is_atomic and (not goal.strict or work.has_custom_code)
+        if restart.is_misread and any_rank(channel, may_stay):
             raise IncompleteLoadError(
                 f"{main.uri}: its header was damaged on the way, so values may have been "
                 "written under a wrong name. Build the model anew, and load it again."
             ) from None
         raise
     channel.together(work.weights.compare_ties)
-    return channel.together(lambda: work.finish(joined(*reports) if other else reports[0]))
+    return work, joined(*reports) if other else reports[0]
 
 
 def _demand_on(checkpoint: Checkpoint) -> DemandBuilder:
@@ -116,6 +130,9 @@ class _Restoration:
         self._demands, self._goal = demands, goal
         self._names = ModelNames(demands.uri, goal.model)
         writable.require_unmanaged(demands.uri, goal.model, self._names.tensors)
+        if goal.is_atomic:
+            for optimizer, _ in goal.optimizers:
+                atomic.require_plain_optimizer(demands.uri, optimizer)
         self.saved_optimizers = optimizers_in(demands.selected.root)
         model = goal.model
         self._saved = self._locate(model)
@@ -128,9 +145,13 @@ class _Restoration:
         self._is_ordered = demands.manifest.format in ("torch", "torch-legacy")
         if (pretrained := conversions.pretrained_in(model)) is not None:
             self._convert(pretrained)
+        if goal.is_atomic:
+            atomic.require_plain_modules(demands.uri, model)
         self.has_custom_code = self._names.has_custom_code
         self._layouts = Layouts(demands.uri, goal.model, goal.device)
-        self.weights = Weights(demands, model, self._names, self._layouts, self._saved, goal.strict)
+        self.weights = Weights(
+            demands, model, self._names, self._layouts, self._saved, goal.strict, goal.is_atomic
+        )
         demands.add_whole(self._saved.rest)
         self._optimizers: list[OptimizerState] = []
 
@@ -183,14 +204,25 @@ class _Restoration:
             )
 
     def finish(self, report: Report) -> Restored:
-        demands, changes = self._demands, self._goal.changes
+        changes = self._goal.changes
         missing, unexpected = self.weights.apply(changes)
         for optimizer in self._optimizers:
             changes.optimizer = True
             optimizer.apply()
-        extra = demands.builder().build({**self._saved.rest, **self.weights.extra})
-        text_keys.restore_or_warn(demands.manifest, extra)
+        return Restored(self._extra(), missing, unexpected, report)
+
+    def finish_undoably(self, report: Report, log: atomic.UndoLog) -> Restored:
+        extra = self._extra()
+        missing, unexpected = self.weights.apply_undoably(log)
+        for (optimizer, _), state in zip(self._goal.optimizers, self._optimizers, strict=True):
+            log.keep(optimizer)
+            state.apply()
         return Restored(extra, missing, unexpected, report)
+
+    def _extra(self) -> Any:
+        extra = self._demands.builder().build({**self._saved.rest, **self.weights.extra})
+        text_keys.restore_or_warn(self._demands.manifest, extra)
+        return extra
 
 
 def _wrapped_in(model: Model, saved: locating.SavedModel) -> list[torch.nn.Module]:

@@ -12,6 +12,7 @@ from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
 from shardload._distributed.devices import CPU
 from shardload._model import (
+    atomic,
     matching,
     placing,
     saved_dtensors,
@@ -28,6 +29,7 @@ from shardload._model.match_validator import MatchValidator
 from shardload._model.matching import Assignment
 from shardload._model.names import ModelNames, canonical
 from shardload._model.scales import Scales
+from shardload._rebuild.builder import Builder
 from shardload._types.manifest import TensorInfo
 
 Model = torch.nn.Module | Mapping[str, Any]
@@ -46,7 +48,11 @@ class Weights:
         layouts: Layouts,
         saved: SavedModel,
         strict: bool,
+        is_atomic: bool,
     ) -> None:
+        self._is_atomic = is_atomic
+        # If not, nothing is written before all has been read.
+        self._reads_in_place = demands.options.cache is None and not is_atomic
         self._demands, self._model, self._names, self._layouts = demands, model, names, layouts
         self._strict, self._is_bare = strict, not saved.prefix
         self._saved_names = _names_by_key(demands.uri, saved.entries, names)
@@ -91,6 +97,8 @@ class Weights:
         if not loaded:
             raise validator.nothing_matched()
         validator.require_values(copies)
+        if self._is_atomic:
+            atomic.require_plain_tensors(uri, copies)
         for key in loaded:
             if key in self._names.tensors:
                 writable.require_memory(uri, canonical(key), self._names.tensors[key])
@@ -162,8 +170,10 @@ class Weights:
                 is_plain(destination) and not destination.is_meta
             )
             if takes_bytes and _is_dense(source, layout) and id(destination) not in overlapping:
-                in_place = not destination.is_meta and demands.options.cache is None
+                in_place = self._reads_in_place and not destination.is_meta
                 local = local_of(destination) if in_place else None
+                if self._is_atomic and not destination.is_meta and demands.options.cache is None:
+                    layout = replace(layout, device=CPU)  # a GPU seldom has room for it twice
                 target = demands.add(source, layout, destination.dtype, local)
                 self._in_place.append((copy, target, layout))
             else:
@@ -214,13 +224,16 @@ class Weights:
         return ties.contradiction(self._demands.uri, canonical(copy.key), partner, _EXCLUDE)
 
     def before_read(self, changes: Changes) -> None:
-        if self._demands.options.cache is None and any(
+        if self._reads_in_place and any(
             not copy.destination.is_meta for copy, _, _ in self._in_place
         ):
             self._before_write(changes)
 
     def _before_write(self, changes: Changes) -> None:
         changes.model = True
+        self._mark_written()
+
+    def _mark_written(self) -> None:
         for copy in self._match.early:  # each name of a tie may have a counter of its own
             if is_strided(copy.destination):
                 placing.mark_written(copy.destination)
@@ -246,10 +259,7 @@ class Weights:
                 with placing.writing_to(destination):
                     local_of(destination).copy_(targets[target])
         builder = self._demands.builder()
-        staged = {
-            copy.key: builder.build(copy.source.node) if at is None else layout.wrap(targets[at])
-            for copy, at, layout in self._staged
-        }
+        staged = self._staged_values(builder)
         names = self._as_saved(match.missing, match.unexpected)
         if not isinstance(model, torch.nn.Module):
             for (key, destination, _), _, layout in self._staged:
@@ -264,6 +274,33 @@ class Weights:
         if not match.has_custom_code:  # which may change any value
             self._require_shared_kept(staged)
         return names
+
+    def apply_undoably(self, log: atomic.UndoLog) -> tuple[list[str], list[str]]:
+        """`apply`, for a model that has no loading code of its own."""
+        model, match, targets = self._model, self._match, self._demands.targets
+        staged = self._staged_values(self._demands.builder())
+        is_cached = self._demands.options.cache is not None
+        self._mark_written()
+        for (_, destination, _), target, layout in self._in_place:
+            if destination.is_meta:
+                log.adopt(destination, targets[target], layout)
+            else:
+                log.exchange(destination, targets[target].clone() if is_cached else targets[target])
+        for (key, destination, _), _, layout in self._staged:
+            log.copy_into(destination, staged[key], layout)
+        for count in match.defaulted:
+            log.copy_into(count, torch.tensor(0), self._layouts.of("a count of batches", count))
+        for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+            torch_internals.run_load_post_hooks(module)
+        self._require_shared_kept(staged)
+        return self._as_saved(match.missing, match.unexpected)
+
+    def _staged_values(self, builder: Builder) -> dict[str, Any]:
+        targets = self._demands.targets
+        return {
+            copy.key: builder.build(copy.source.node) if at is None else layout.wrap(targets[at])
+            for copy, at, layout in self._staged
+        }
 
     def _require_shared_kept(self, staged: Mapping[str, torch.Tensor]) -> None:
         """Tensors may share only some elements, or have them in another order, as a transpose."""
