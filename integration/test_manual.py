@@ -72,10 +72,25 @@ def run(cluster, bucket, tmp_path):
             "reached step 2",
         ),
         ("serve_from_actors", "", "the replicas agree: True"),
+        ("refresh_actors", "", "the replicas agree: True"),
     ],
 )
 def test_examples(name, launcher, ending, run):
     assert ending in run(*launcher.split(), ROOT / f"examples/{name}.py", "s3://bucket/model.pt")
+
+
+def test_a_refresh_of_actors_reads_each_byte_once_and_survives_a_damaged_file(run, bucket):
+    for seed, name in enumerate(["good.pt", "bad.pt"]):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 64))
+        size = bucket.put(name, {"model": model.state_dict()}).stat().st_size
+    bucket.flip_at_rest("bad.pt", size // 3)
+    uris = (f"s3://bucket/{name}.pt" for name in ("model", "good", "bad"))
+    said = run(ROOT / "examples/refresh_actors.py", *uris)
+    first, second, third = re.findall(r"the replicas agree: True, on (\S+)", said)
+    assert first != second == third
+    assert "The model is unchanged" in said
+    assert int(re.findall(r"read (\d+) bytes", said)[1]) <= size
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)

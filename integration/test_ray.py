@@ -20,8 +20,8 @@ from integration.support.workers import (
     worker_processes,
 )
 from shardload import Config
+from tests.support import fp8, samples
 from tests.support import minio as minio_server
-from tests.support import samples
 from tests.support.bucket import patient
 from tests.support.cases import CASES, LOADABLE, flip, save
 from tests.support.compare import assert_same, raw
@@ -262,6 +262,17 @@ def test_a_load_that_fails_before_a_threaded_actor_is_ready_leaves_nothing(clust
     with pytest.raises(FileNotFoundError):
         shardload.load_distributed(tmp_path / "absent.pt", world=world)
     assert in_actors(world, left) == [0, 0]
+
+
+@pytest.mark.parametrize("split", ["records", "rows", "replicate"])
+def test_fp8_is_dequantized_once_on_the_actors(split, actors, bucket):
+    (saved, values), cache = fp8.sample(torch.bfloat16), shardload.TensorCache()
+    bucket.put("x.pt", saved)
+    fp8.write_config(bucket.folder, (16, 32), dtype="bfloat16")
+    options = {"world": actors, "split": split, "dequantize": True, "cache": cache}
+    for _ in ("from the store", "from the cache"):
+        with shardload.load_distributed(**bucket.at("x.pt"), **options) as checkpoint:
+            assert_same(checkpoint.gather(), values, layout=False)
 
 
 def test_an_async_actor(cluster, bucket):

@@ -33,6 +33,7 @@ def load_into(
     key: str | None = None,
     optimizer_key: str | Sequence[str | None] | None = None,
     optimizer_uri: Uri | Any = None,
+    adapter_name: str | None = None,
     strict: bool = True,
     atomic: bool = False,
     filename: str | None = None,
@@ -57,7 +58,8 @@ def load_into(
     call. Every error says whether the model is unchanged, or may be partly overwritten.
 
     Args:
-        model: A module, wrapped or sharded or not, or a dict of tensors or DTensors.
+        model: A module, wrapped or sharded or not, or a dict of tensors or DTensors. A PEFT model
+            also takes its base model's checkpoint, or an adapter's folder.
         uri: The checkpoint: a path, URI, seekable binary file or `ray.train.Checkpoint`.
         optimizer: The optimizer to resume, or a list of them.
         key: Where the model is in the saved object, such as "ema". None finds the best fit.
@@ -65,6 +67,7 @@ def load_into(
         optimizer_uri: The optimizer's own file. If the checkpoint has no optimizer and `uri` is a
             folder, the file that Transformers' Trainer or Accelerate leaves in it is found unaided.
             Filters and prefixes do not apply to it.
+        adapter_name: Which of a PEFT model's adapters the checkpoint is for, if it has several.
         strict: Whether missing and unexpected names are errors. Wrong shapes always are, and so
             are quantized codes without their scales.
         atomic: Read and check all beside the model, and only then copy it in, on every rank or on
@@ -128,7 +131,7 @@ def load_into(
         )
         optimizers = _with_keys(optimizer, optimizer_key)
         goal = RestoreRequest(
-            model, key, strict, device, optimizers, elsewhere, folder, changes, atomic
+            model, key, strict, device, optimizers, elsewhere, folder, changes, atomic, adapter_name
         )
         # Starting again is safe: no code of the model's runs until every read has passed.
         same = {"atomic": bool(atomic)}

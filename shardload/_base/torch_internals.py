@@ -84,6 +84,15 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: t for name, t in (*module._parameters.items(), *buffers) if t is not None}
 
 
+def members(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The very dicts that hold its children, its parameters and its buffers."""
+    return [module._modules, module._parameters, module._buffers]
+
+
+def clear_hooks(module: torch.nn.Module) -> None:
+    vars(module).update((k, v) for k, v in vars(torch.nn.Module()).items() if "_hooks" in k)
+
+
 def load_step(module: torch.nn.Module) -> object:
     """The function that does one module's step of `load_state_dict`."""
     return getattr(module._load_from_state_dict, "__func__", None)

@@ -17,8 +17,8 @@ from shardload._planning.selection import Selected
 _ADAPTER_NAME = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB]|ia3_l)$")
 _USE_PREFIXES = "If it is this model's checkpoint, use key=, strip_prefix= or add_prefix=."
 _USE_PEFT = (
-    "It is a PEFT adapter: load the base model's checkpoint first, wrap the model, and then pass "
-    "peft.get_peft_model_state_dict(model) in place of the model."
+    "It is a PEFT adapter: wrap the model with peft.get_peft_model, of PEFT 0.22 or later, and "
+    "load the adapter into what that returns."
 )
 
 
@@ -74,12 +74,15 @@ class MatchValidator:
                 f"{self.uri} does not fit the model: {'; '.join(problems)}. {advice}"
             )
 
-    def require_all_real(self, tensors: Mapping[str, torch.Tensor], written: set[Hashable]) -> None:
+    def require_all_real(
+        self, tensors: Mapping[str, torch.Tensor], written: set[Hashable], needs_base: bool
+    ) -> None:
         left = {id(t): canonical(name) for name, t in reversed(list(tensors.items())) if t.is_meta}
         if names := [name for own, name in reversed(left.items()) if own not in written]:
+            first = "Load the base model's checkpoint before an adapter's. " * needs_base
             raise MismatchError(
                 f"{self.uri} has no values for {listed(names)}, which would stay uninitialised on "
-                f"'meta'. Build those, or the modules that hold them, on a real "
+                f"'meta'. {first}Build those, or the modules that hold them, on a real "
                 "device before loading; to_empty() would leave garbage in them."
             )
 

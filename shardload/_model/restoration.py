@@ -22,7 +22,8 @@ from shardload._model.optimizer import optimizer_state
 from shardload._model.optimizer.optimizer_matching import Matcher
 from shardload._model.optimizer.optimizer_state import OptimizerState
 from shardload._model.optimizer.saved_optimizers import SavedOptimizer, optimizers_in
-from shardload._model.weights import Model, Weights
+from shardload._model.peft.parts import OLDEST_PEFT, Parts, peft_model_in
+from shardload._model.weights import Model, NotExpected, Weights
 from shardload._planning import pruning, renaming
 from shardload._planning.selection import Selection
 from shardload._read.checkpoint import Checkpoint
@@ -63,6 +64,7 @@ class RestoreRequest:
     folder: Location  # if it is one, an optimizer's own file is looked for in it
     changes: Changes
     is_atomic: bool
+    adapter_name: str | None
 
 
 def restore(checkpoint: Checkpoint, goal: RestoreRequest) -> Restored:
@@ -135,28 +137,36 @@ class _Restoration:
                 atomic.require_plain_optimizer(demands.uri, optimizer)
         self.saved_optimizers = optimizers_in(demands.selected.root)
         model = goal.model
-        self._saved = self._locate(model)
+        self._saved = self._locate(model, self._names)
         # A file without a wrapper's prefix is for the `load_state_dict` of what it wraps.
         while inner := _wrapped_in(model, self._saved):
             model = inner[0]
             self._names = ModelNames(demands.uri, model)
-            self._saved = self._locate(model)
+            self._saved = self._locate(model, self._names)
         # Only torch.save keeps the order of a state dict.
         self._is_ordered = demands.manifest.format in ("torch", "torch-legacy")
-        if (pretrained := conversions.pretrained_in(model)) is not None:
-            self._convert(pretrained)
+        saved, not_expected = self._with_own_names(model)
+        self._is_ordered &= saved is self._saved
+        self._saved = saved
         if goal.is_atomic:
             atomic.require_plain_modules(demands.uri, model)
         self.has_custom_code = self._names.has_custom_code
         self._layouts = Layouts(demands.uri, goal.model, goal.device)
         self.weights = Weights(
-            demands, model, self._names, self._layouts, self._saved, goal.strict, goal.is_atomic
+            demands,
+            model,
+            self._names,
+            self._layouts,
+            self._saved,
+            goal.strict,
+            goal.is_atomic,
+            not_expected,
         )
         demands.add_whole(self._saved.rest)
         self._optimizers: list[OptimizerState] = []
 
-    def _locate(self, model: Model) -> locating.SavedModel:
-        demands, names, whole = self._demands, self._names, self._demands.selected.root
+    def _locate(self, model: Model, names: ModelNames) -> locating.SavedModel:
+        demands, whole = self._demands, self._demands.selected.root
         root = pruning.without(whole, (saved.path for saved in self.saved_optimizers))
         nested = not overrides_load_state_dict(model)
         saved = locating.model_in(
@@ -167,11 +177,29 @@ class _Restoration:
             saved.entries.update((str(k), node) for k, node in members if names.has(str(k)))
         return saved
 
-    def _convert(self, pretrained: Any) -> None:
-        demands, entries = self._demands, self._saved.entries
+    def _with_own_names(self, model: Any) -> tuple[locating.SavedModel, NotExpected]:
+        """The files of Transformers and of PEFT are not their models' state dicts."""
+        adapter = self._goal.adapter_name
+        if (wrapped := peft_model_in(model)) is not None:
+            parts = Parts(self._demands, model, wrapped, self._names)
+            return parts.find(self._saved, adapter, self._as_base) or (self._saved, NotExpected())
+        if adapter is not None:
+            raise ValueError(f"adapter_name= needs a PeftModel, of PEFT {OLDEST_PEFT} or later")
+        return self._converted(model, self._names, self._saved), NotExpected()
+
+    def _as_base(self, base: torch.nn.Module) -> locating.SavedModel:
+        names = ModelNames(self._demands.uri, base)
+        return self._converted(base, names, self._locate(base, names))
+
+    def _converted(
+        self, model: Model, names: ModelNames, saved: locating.SavedModel
+    ) -> locating.SavedModel:
+        if (pretrained := conversions.pretrained_in(model)) is None:
+            return saved
+        demands, entries = self._demands, saved.entries
         infos = {info.path[0]: info for info in demands.tensors_in(entries) if len(info.path) == 1}
-        if found := conversions.converted(demands.uri, pretrained, self._names, entries, infos):
-            self._saved, self._is_ordered = self._saved._replace(entries=found), False
+        found = conversions.converted(demands.uri, pretrained, names, entries, infos)
+        return saved._replace(entries=found) if found else saved
 
     def request_optimizers(self, demands: DemandBuilder) -> None:
         if not self._goal.optimizers:

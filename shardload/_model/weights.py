@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,6 +37,14 @@ Model = torch.nn.Module | Mapping[str, Any]
 _EXCLUDE = "with exclude="
 
 
+class NotExpected(NamedTuple):
+    """The part of a model that another checkpoint is for, as an adapter's is for its base."""
+
+    keys: Collection[str] = ()
+    on_meta: Collection[int] = ()  # the ids of the tensors that may stay there for now
+    is_base: bool = False
+
+
 class Weights:
     """Making one changes nothing in the model, and raises if it is known not to fit."""
 
@@ -49,8 +57,9 @@ class Weights:
         saved: SavedModel,
         strict: bool,
         is_atomic: bool,
+        not_expected: NotExpected,
     ) -> None:
-        self._is_atomic = is_atomic
+        self._is_atomic, self._not_expected = is_atomic, not_expected
         # If not, nothing is written before all has been read.
         self._reads_in_place = demands.options.cache is None and not is_atomic
         self._demands, self._model, self._names, self._layouts = demands, model, names, layouts
@@ -112,7 +121,11 @@ class Weights:
             validator.require_same_names(*self._as_saved(missing, match.unexpected))
         if not match.has_custom_code:
             written.update(map(placing.identity, match.defaulted))
-            validator.require_all_real(self._all_tensors(), written)
+            self._require_all_real(written)
+
+    def _require_all_real(self, written: set[Hashable]) -> None:
+        _, waiting, is_base = self._not_expected
+        self._validator.require_all_real(self._all_tensors(), {*written, *waiting}, is_base)
 
     def _separation(self, loaded: Iterable[str], missing: Collection[str]) -> str | None:
         infos = {key: info for key in loaded if (info := self._infos[key])}
@@ -146,6 +159,7 @@ class Weights:
             missing[:] = [
                 key
                 for key in missing
+                if key not in self._not_expected.keys
                 if key not in own or placing.identity(own[key]) not in written
             ]
         beside = {k for k in unexpected if self._is_bare and self._infos.get(k, ...) is None}
@@ -330,7 +344,7 @@ class Weights:
         missing, unexpected = self._as_saved(outcome.missing, outcome.unexpected)
         if self._strict:
             validator.require_same_names(missing, unexpected)
-        validator.require_all_real(self._all_tensors(), set())
+        self._require_all_real(set())
         return missing, unexpected
 
 

@@ -46,6 +46,18 @@ def test_swapping():
     assert blank.tolist() == [1, 1]
 
 
+def test_members_and_hooks():
+    module = torch.nn.BatchNorm1d(1)
+    assert [len(held) for held in torch_internals.members(module)] == [0, 2, 3]
+    module.register_load_state_dict_post_hook(print)
+    torch_internals.clear_hooks(module)
+    assert not torch_internals.has_custom_post_hook(module)
+    optimizer = torch.optim.SGD(module.parameters())
+    assert not torch_internals.has_load_hooks(optimizer)
+    optimizer.register_load_state_dict_post_hook(print)
+    assert torch_internals.has_load_hooks(optimizer)
+
+
 def test_placements():
     assert torch_internals.strided_shard_factor(_StridedShard(0, split_factor=2)) == 2
     assert torch_internals.strided_shard_factor(Shard(0)) is None

@@ -11,6 +11,7 @@ import shardload.dcp
 from shardload._distributed import container
 from shardload._memory.ring import Ring
 from shardload._native.page_pool import PagePool
+from tests.support import fp8
 from tests.support.cases import CASES, flip, save
 from tests.support.compare import assert_same, raw
 from tests.support.on_device import (
@@ -183,3 +184,31 @@ def test_too_little_memory_is_known_before_reading(device, monkeypatch):
         monkeypatch.setattr(container, "free_memory_bytes", lambda swap: 0)
     with pytest.raises(shardload.LimitError, match=rf"need 4\.0 MiB on {device}"):
         shardload.load_shard(io.BytesIO(save({"x": torch.ones(1 << 20)})), device=device)
+
+
+@pytest.mark.parametrize("call", ["load", "stream", "load_into"])
+def test_fp8_is_dequantized_on_the_device(device, tmp_path, call):
+    saved, values = fp8.sample(torch.bfloat16)
+    torch.save(saved, path := tmp_path / "x.pt")
+    fp8.write_config(tmp_path, (16, 32), dtype="bfloat16")
+    loaded = {name: torch.zeros_like(value, device=device) for name, value in values.items()}
+    with busy_stream(device):
+        if call == "load":
+            loaded = shardload.load(path, device, dequantize=True, config=TIGHT)
+        elif call == "stream":
+            loaded = dict(shardload.stream(path, device=device, dequantize=True, config=TIGHT))
+        else:
+            shardload.load_into(loaded, path, dequantize=True, config=TIGHT)
+        assert_on(device, loaded, values)
+
+
+def test_an_atomic_load_fills_the_device_or_leaves_it(device, path):
+    tensors = {name: torch.zeros_like(value, device=device) for name, value in weights().items()}
+    before = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
+    damaged = io.BytesIO(flip(path.read_bytes(), raw(max(weights().values(), key=torch.numel))))
+    with busy_stream(device):
+        with pytest.raises(shardload.CorruptCheckpointError):
+            shardload.load_into(tensors, damaged, atomic=True, config=TIGHT)
+        assert_on(device, tensors, before)
+        shardload.load_into(tensors, path, atomic=True, config=TIGHT)
+        assert_on(device, tensors, weights())

@@ -281,6 +281,8 @@ def test_only_an_adapters_file_is_called_one_and_the_advice_works():
     into(model, source.state_dict(), include="*lora_*", strict=False)
     adapter = peft.get_peft_model_state_dict(source)
     with pytest.raises(MismatchError, match="It is a PEFT adapter"):
+        into(net(), adapter)
+    with pytest.warns(UserWarning, match="no adapter_config.json.*lora_alpha"):
         into(model, adapter)
     into(peft.get_peft_model_state_dict(model), adapter)
 

@@ -131,18 +131,14 @@ def train(model, folder, steps):
     return trainer
 
 
-@pytest.mark.parametrize("name", ["mixtral", "adapter"])
+@pytest.mark.parametrize("name", ["mixtral", "adapter", "adapter's dict"])
 def test_a_trainers_folder_resumes(name, tmp_path):
     source, model = (
-        with_adapter(seed) if name == "adapter" else pretrained.built(name, seed) for seed in (0, 1)
+        with_adapter(seed) if "adapter" in name else pretrained.built(name, seed) for seed in (0, 1)
     )
     stepped = train(source, tmp_path, 2).optimizer
     optimizer, folder = train(model, tmp_path, 0).create_optimizer(), tmp_path / "checkpoint-2"
-    if name == "adapter":
-        with pytest.raises(shardload.MismatchError, match="get_peft_model_state_dict") as raised:
-            shardload.load_into(model, folder)
-        assert "strict=False" not in str(raised.value)
-    tensors = peft.get_peft_model_state_dict(model) if name == "adapter" else model
+    tensors = peft.get_peft_model_state_dict(model) if name == "adapter's dict" else model
     shardload.load_into(tensors, folder, optimizer=optimizer)
     assert_same(optimizer.state_dict(), stepped.state_dict(), layout=False)
     assert torch.equal(pretrained.logits(model.eval()), pretrained.logits(source.eval()))

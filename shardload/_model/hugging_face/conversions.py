@@ -117,14 +117,19 @@ def _ignored(model: Any, names: Iterable[str]) -> set[str]:
     return {n for n in names if n.endswith(stale) or any(re.search(p, n) for p in patterns)}
 
 
+def unsharded_class(module: torch.nn.Module) -> type:
+    """The class that it had before `fully_shard`."""
+    fsdp, kind = sys.modules.get("torch.distributed.fsdp"), type(module)
+    return kind.__bases__[-1] if fsdp and isinstance(module, fsdp.FSDPModule) else kind
+
+
 @contextmanager
 def _without_fsdp_classes(model: torch.nn.Module) -> Iterator[None]:
     """`fully_shard` gives a module a new class, for which Transformers knows no conversions."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    sharded = [(m, type(m)) for m in model.modules() if fsdp and isinstance(m, fsdp.FSDPModule)]
+    sharded = [(m, type(m)) for m in model.modules() if unsharded_class(m) is not type(m)]
     try:
-        for module, kind in sharded:
-            module.__class__ = kind.__bases__[-1]
+        for module, _ in sharded:
+            module.__class__ = unsharded_class(module)
         yield
     finally:
         for module, kind in sharded:
