@@ -22,7 +22,7 @@ __all__ = ["LoadCallback", "get_shard", "restore"]
 # These describe the first file. The run's own checkpoints are laid out as its loop saves them.
 _FOR_URI_ONLY = {
     *("storage_options", "include", "exclude", "strip_prefix", "add_prefix", "byteorder"),
-    *("key", "optimizer_key", "optimizer_uri", "strict"),
+    *("key", "optimizer_key", "optimizer_uri", "strict", "dequantize"),
 }
 
 _installed: "LoadCallback | None" = None

@@ -89,7 +89,10 @@ def members(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._modules, module._parameters, module._buffers]
 
 
-def clear_hooks(module: torch.nn.Module) -> None:
+def drop_custom_code(module: torch.nn.Module) -> None:
+    """It then has no hooks, and saves and loads its tensors as a plain module does."""
+    for step in PLAIN_STEP, torch.nn.Module._save_to_state_dict:
+        vars(module)[step.__name__] = step.__get__(module)
     vars(module).update((k, v) for k, v in vars(torch.nn.Module()).items() if "_hooks" in k)
 
 

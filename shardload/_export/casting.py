@@ -8,6 +8,7 @@ import torch
 
 from shardload._base.text import listed
 from shardload._model.hugging_face.precision import UnknownModel, needs_float32
+from shardload._planning.dequantization import is_dequantized
 from shardload._planning.quantization import never_cast
 from shardload._planning.selection import Selected, can_cast
 from shardload._read import bare_values
@@ -20,6 +21,7 @@ class Casts:
         """`selected` holds dense tensors only. `config` is the model's config.json."""
         saved = {n: d for n, t in selected.tensors.items() if (d := bare_values.dense_value(t))}
         self.dtypes = {name: bare_values.bare(name, d).node.dtype for name, d in saved.items()}
+        self._dequantized = {name for name, dense in saved.items() if is_dequantized(dense)}
         self.kept: list[str] = []
         self.may_need_float32: list[str] = []
         self.overflowed = Counter[str]()
@@ -47,6 +49,12 @@ class Casts:
     def apply(self, name: str, block: torch.Tensor) -> torch.Tensor:
         """Cast a part of a tensor, and count the values that become infinite."""
         if (dtype := self.dtypes[name]) == block.dtype:
+            if (
+                name in self._dequantized
+                and dtype == torch.float16
+                and (found := block.isinf()).any()
+            ):
+                self.overflowed[name] += int(found.sum())
             return block
         cast = block.to(dtype)
         is_finite = all(bound.isfinite() for bound in cast.aminmax())  # far quicker than counting
@@ -55,7 +63,7 @@ class Casts:
         return cast
 
     def warnings(self) -> Iterator[str]:
-        dtype = bare_values.dtype_name(self._dtype)
+        dtype = bare_values.dtype_name(self._dtype or torch.float16)  # only that overflows unasked
         if self.overflowed:
             yield (
                 f"{self.overflowed.total()} values of {listed(self.overflowed)} are too large for "

@@ -65,7 +65,7 @@ class UndoLog(ExitStack):
     @torch.inference_mode()
     def exchange(self, destination: torch.Tensor, new: torch.Tensor) -> None:
         """The old values take the place of the new, so that there is never a third copy."""
-        own, moved = local_of(destination), list[Box]()
+        own, new, moved = _copyable(local_of(destination)), _copyable(new), list[Box]()
         self.callback(_copy_back, destination, new, moved)
         for box in blocks_of(tuple(new.shape)):
             old = own[box.slices].to(new.device, copy=True)
@@ -95,9 +95,14 @@ class UndoLog(ExitStack):
 
 @torch.inference_mode()
 def _copy_back(destination: torch.Tensor, old: torch.Tensor, boxes: list[Box]) -> None:
-    own = local_of(destination)  # FSDP2 may have moved it since
+    own = _copyable(local_of(destination))  # FSDP2 may have moved it since
     for box in boxes:
-        own[box.slices].copy_(old[box.slices])
+        own[box.slices].copy_(_copyable(old)[box.slices])
+
+
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch has no copy for some of its narrow dtypes."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def commit(

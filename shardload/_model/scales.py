@@ -8,11 +8,10 @@ from torch.nn.parameter import is_lazy
 
 from shardload._base.text import listed, quoted
 from shardload._model.names import canonical
-from shardload._planning.dequantization import DTYPES, FP8
+from shardload._planning.dequantization import DTYPES, FP8, is_dequantized
 from shardload._planning.quantization import scales_by_codes
 from shardload._planning.selection import records_under
 from shardload._types.manifest import Manifest, TensorInfo
-from shardload._types.tree import Tiled
 
 
 class Scales:
@@ -26,7 +25,7 @@ class Scales:
         """Why it would be wrong to load just these, by key. It can follow the checkpoint's name."""
         for key, info in loaded.items():
             own = self._own.get(key)
-            if own is not None and own.dtype not in DTYPES and _is_dequantized(info):
+            if own is not None and own.dtype not in DTYPES and is_dequantized(info.node):
                 return (
                     f"would be dequantized, but the model's {quoted(canonical(key))} is "
                     f"{own.dtype}. Build it in 16 bits or more, or leave dequantize out."
@@ -78,7 +77,3 @@ class Scales:
             for key, tensor in self._own.items()
             if not is_lazy(tensor)
         }
-
-
-def _is_dequantized(info: TensorInfo) -> bool:
-    return type(info.node) is Tiled and any(piece.view.scaling for piece in info.node.pieces)

@@ -103,6 +103,10 @@ def dequantized(
     return replace(manifest, root=root, tensors=left), {*left_out, *all_scales} - used
 
 
+def is_dequantized(node: Any) -> bool:
+    return type(node) is Tiled and any(piece.view.scaling for piece in node.pieces)
+
+
 class _Refused(Exception):
     pass
 

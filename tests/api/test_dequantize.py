@@ -306,6 +306,14 @@ def test_an_export_takes_a_dtype(tmp_path):
     assert_equal(load_file(tmp_path / "out" / done.shards[0]), values)
 
 
+def test_an_export_warns_of_products_that_overflow(tmp_path):
+    path = write(
+        tmp_path, {"a.weight": torch.full((2, 2), 400).to(fp8.E4M3), "a.weight_scale": ONE * 999}
+    )
+    with pytest.warns(UserWarning, match="4 values of 'a.weight' are too large for float16"):
+        shardload.export(path, tmp_path / "out", dtype=torch.float16, dequantize=True)
+
+
 def test_a_plan_counts_the_values(tmp_path):
     saved, values = fp8.sample(torch.float32)
     command = ["plan", str(write(tmp_path, saved)), "--world", "2", "--split", "rows", "--json"]

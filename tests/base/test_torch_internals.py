@@ -50,7 +50,8 @@ def test_members_and_hooks():
     module = torch.nn.BatchNorm1d(1)
     assert [len(held) for held in torch_internals.members(module)] == [0, 2, 3]
     module.register_load_state_dict_post_hook(print)
-    torch_internals.clear_hooks(module)
+    torch_internals.drop_custom_code(module)
+    assert torch_internals.load_step(module) is torch_internals.PLAIN_STEP
     assert not torch_internals.has_custom_post_hook(module)
     optimizer = torch.optim.SGD(module.parameters())
     assert not torch_internals.has_load_hooks(optimizer)

@@ -226,6 +226,19 @@ def test_a_contradiction_between_tensors_in_one_memory_changes_nothing(second, t
     assert not any(tensor.any() for tensor in tensors.values())
 
 
+def test_every_dtype_arrives_bit_for_bit():
+    kinds = torch.bool, torch.float4_e2m1fn_x2, torch.float8_e5m2, torch.bfloat16, torch.cfloat
+    saved = {
+        str(k): torch.randint(2 if k is torch.bool else 256, (4, 8), dtype=torch.uint8).view(k)
+        for k in kinds
+    }
+    tensors = {
+        name: torch.zeros(4, 8, dtype=torch.uint8).view(t.dtype) for name, t in saved.items()
+    }
+    shardload.load_into(tensors, io.BytesIO(save(saved)), atomic=True)
+    assert all(tensors[n].view(torch.uint8).equal(t.view(torch.uint8)) for n, t in saved.items())
+
+
 def with_hook(owner):
     owner.register_load_state_dict_post_hook(lambda *_: None)
     return owner

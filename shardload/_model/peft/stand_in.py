@@ -1,4 +1,4 @@
-"""A copy of a PEFT model on `meta`, unsharded and without hooks, for PEFT's own code to act on.
+"""A copy of a PEFT model on `meta`, with no shards or custom code, for PEFT's code to act on.
 
 What that code does to the copy tells which of the model's tensors each saved name stands for.
 """
@@ -64,7 +64,7 @@ class StandIn:
         with _Recording() as recording, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             sys.modules["peft"].set_peft_model_state_dict(self._model, dict(tensors), adapter)
-        # Any other source is a module's own default, such as a norm layer's count of batches.
+        # Any other source is no saved tensor, so its destination will be found missing.
         return [
             (self.key_of(to), source) for to, source in recording.copies if type(source) is Tiling
         ]
@@ -75,9 +75,10 @@ class StandIn:
             return self._module(*children.values())
         if id(module) in self._copies:
             return self._copies[id(module)]
-        twin = self._copies[id(module)] = object.__new__(unsharded_class(module))
+        twin: Any = object.__new__(unsharded_class(module))
+        self._copies[id(module)] = twin
         vars(twin).update((name, self._field(value)) for name, value in vars(module).items())
-        torch_internals.clear_hooks(twin)
+        torch_internals.drop_custom_code(twin)
         prefix = self._prefixes[id(twin)] = self._prefixes[id(module)]
         modules, *tensors = torch_internals.members(twin)
         modules.update((name, self._module(child)) for name, child in children.items())
@@ -91,7 +92,7 @@ class StandIn:
             return copy.copy(value)
         if type(value) is dict:
             if id(value) not in self._copies:
-                self._copies[id(value)] = made = {}
+                self._copies[id(value)] = made = dict[Any, Any]()
                 made.update((key, self._field(inner)) for key, inner in value.items())
             return self._copies[id(value)]
         return copy.copy(value) if isinstance(value, dict | list | set) else value
