@@ -13,6 +13,7 @@ _NAMES = ("libssl.so.3", "libssl.so.1.1")
 
 # What OpenSSL's headers define as macros.
 SSL_CTRL_SET_TLSEXT_HOSTNAME, SSL_CTRL_SET_MIN_PROTO_VERSION = 55, 123
+SSL_CTRL_MODE, SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER = 33, 2
 BIO_C_GET_SSL, BIO_C_SET_BUFF_SIZE = 110, 117
 BIO_FLAGS_WRITE, BIO_FLAGS_SHOULD_RETRY = 2, 8
 X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS = 4
@@ -45,7 +46,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "SSL_get_verify_result": (c_long, pointer),
     "SSL_set_bio": (None, pointer, pointer, pointer),
     "SSL_set_quiet_shutdown": (None, pointer, c_int),
-    "SSL_write": (c_int, pointer, c_char_p, c_int),
+    "SSL_write": (c_int, pointer, pointer, c_int),
     "TLS_client_method": (pointer,),
     "X509_VERIFY_PARAM_set1_host": (c_int, pointer, c_char_p, ctypes.c_size_t),
     "X509_VERIFY_PARAM_set1_ip_asc": (c_int, pointer, c_char_p),
@@ -53,7 +54,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "X509_VERIFY_PARAM_set_hostflags": (None, pointer, c_uint),
     "X509_verify_cert_error_string": (c_char_p, c_long),
 }
-_SLOW = ("BIO_read", "SSL_CTX_load_verify_locations", "SSL_do_handshake")
+_SLOW = ("BIO_read", "SSL_CTX_load_verify_locations", "SSL_do_handshake", "SSL_write")
 
 
 @functools.cache

@@ -24,7 +24,8 @@ class Stream:
     def handshake(self) -> None:
         """Call until it is not blocked."""
 
-    def send(self, data: bytes) -> int:
+    def send(self, data: memoryview) -> int:
+        """After a call that was blocked, the next must offer the same bytes."""
         try:
             self.blocked_on = 0
             return self._sock.send(data)
@@ -61,7 +62,7 @@ class PythonTlsStream(Stream):
     def handshake(self) -> None:
         self._try(self._sock.do_handshake)
 
-    def send(self, data: bytes) -> int:
+    def send(self, data: memoryview) -> int:
         return self._try(self._sock.send, data)
 
     def receive(self, buffer: memoryview) -> int:

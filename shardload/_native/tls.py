@@ -24,7 +24,7 @@ from shardload._native.streams import PythonTlsStream, Stream
 # Read from the socket at once. OpenSSL's own read-ahead moves its whole buffer for each record,
 # and without either it makes two system calls for each.
 _SOCKET_BUFFER_BYTES = 128 * KIB
-# Decrypting this little is quicker than getting the interpreter lock back.
+# Encrypting or decrypting this little is quicker than getting the interpreter lock back.
 _LOCKED_BYTES = 32 * KIB
 _POLL_EVENTS = {ssl.SSL_ERROR_WANT_READ: select.POLLIN, ssl.SSL_ERROR_WANT_WRITE: select.POLLOUT}
 
@@ -103,6 +103,8 @@ def _libssl_context(trust: Trust) -> int:
     _made(library.SSL_CTX_set_cipher_list(context, ":".join(ciphers).encode()))
     oldest = max(defaults.minimum_version, ssl.TLSVersion.TLSv1_2)
     _made(library.SSL_CTX_ctrl(context, libssl.SSL_CTRL_SET_MIN_PROTO_VERSION, oldest, None))
+    moving = libssl.SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER
+    library.SSL_CTX_ctrl(context, libssl.SSL_CTRL_MODE, moving, None)
     library.SSL_CTX_set_verify(context, int(trust.checks), None)
     rules = library.SSL_CTX_get0_param(context)
     library.X509_VERIFY_PARAM_set_flags(rules, defaults.verify_flags)
@@ -177,9 +179,13 @@ class _LibsslStream(Stream):
                 raise error from None
             raise
 
-    def send(self, data: bytes) -> int:
-        self._library.ERR_clear_error()
-        return self._settle(self._library.SSL_write(self._ssl, data, len(data)))
+    def send(self, data: memoryview) -> int:
+        library = self._library
+        write = library.unlocked.SSL_write if len(data) > _LOCKED_BYTES else library.SSL_write
+        # ctypes gives no address of read-only memory.
+        start = bytes(data) if data.readonly else ctypes.byref(ctypes.c_char.from_buffer(data))
+        library.ERR_clear_error()
+        return self._settle(write(self._ssl, start, len(data)))
 
     def _settle(self, result: int) -> int:
         if result > 0:

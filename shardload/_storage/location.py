@@ -104,6 +104,16 @@ class Location:
         first, *rest = self.uri.split("::") if self.is_parsed_by_fsspec else [self.uri]
         return replace(self, uri="::".join([posixpath.join(first, name), *rest]))
 
+    def cloud_module(self, folder: str) -> Any:
+        """Our module for its cloud, in "backends" or "uploads". None if it has none."""
+        if self.scheme not in _CLOUDS:
+            return None
+        module, package = _CLOUDS[self.scheme]
+        try:
+            return importlib.import_module(f"shardload._storage.{folder}.{module}")
+        except ModuleNotFoundError as error:
+            raise ImportError(f"to use {self.scheme}:// URIs, install {package}") from error
+
     def connect(self, config: Config) -> Store:
         try:
             return self._connect(config)
@@ -125,12 +135,7 @@ class Location:
 
             fs = ArrowFSWrapper(self.arrow_filesystem, skip_instance_cache=True)
             return other_filesystems.connect(fs, self.uri, {}, seekable=True)
-        if self.scheme in _CLOUDS:
-            module, package = _CLOUDS[self.scheme]
-            try:
-                cloud = importlib.import_module(f"shardload._storage.backends.{module}")
-            except ModuleNotFoundError as error:
-                raise ImportError(f"to read {self.scheme}:// URIs, install {package}") from error
+        if cloud := self.cloud_module("backends"):
             return cloud.connect(self.uri, self.options, config)
         options = dict(self.options)
         if self.scheme in ("http", "https"):

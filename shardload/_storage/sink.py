@@ -3,7 +3,6 @@
 One rank begins an upload, any rank writes parts of it, and the first commits it with the receipts.
 """
 
-import importlib
 import logging
 import posixpath
 import secrets
@@ -26,17 +25,15 @@ log = logging.getLogger("shardload")
 
 _PART_BYTES = 16 * MIB
 _MOST_PARTS = 10_000
-_CLOUDS: dict[str, str] = {}
 
 
 def _uploader(location: Location, config: Config) -> Uploader:
     if location.scheme in ("http", "https", "hf"):
         raise ValueError(f"{location.name} cannot be written to; give a disk or a bucket")
-    source = Source(location, config)
-    if cloud := _CLOUDS.get(location.scheme):
-        return importlib.import_module(f"shardload._storage.uploads.{cloud}").connect(source)
+    if cloud := location.cloud_module("uploads"):
+        return cloud.connect(location, config)
     kinds = {"file": DiskUploader, "handle": FileObjectUploader}
-    return kinds.get(location.scheme, FilesystemUploader)(source)
+    return kinds.get(location.scheme, FilesystemUploader)(Source(location, config))
 
 
 class Sink:
@@ -70,7 +67,7 @@ class Sink:
 
     @property
     def bytes_written(self) -> int:
-        return self._sender.source.bytes_read
+        return self._sender.bytes_sent
 
     @property
     def requests(self) -> int:

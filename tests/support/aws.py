@@ -85,7 +85,8 @@ class AwsHandler(BucketHandler):
         aws = self.server
         if any(self.headers[name] != value for name, value in aws.required_headers.items()):
             return 403, "AccessDenied"
-        if not aws.allows_listing and not self.file("bucket", key):
+        is_read = self.command in ("GET", "HEAD")
+        if not aws.allows_listing and is_read and not self.file("bucket", key):
             return 403, "AccessDenied"
         if key in aws.archived and self.command == "GET":
             return 403, "InvalidObjectState"

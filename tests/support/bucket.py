@@ -13,6 +13,7 @@ from awscrt import checksums
 
 from shardload import Config
 from shardload._demo.store import BucketStore, Handler, etag
+from tests.support.uploads import Writes, WritingHandler
 
 # The store shares the test's interpreter, so it stalls for as long as a garbage collection takes.
 PATIENT = {"stall_s": 30}
@@ -40,14 +41,15 @@ def encoded(digest):
     return base64.b64encode(digest).decode()
 
 
-class BucketHandler(Handler):
+class BucketHandler(WritingHandler, Handler):
     def route(self, path, query):
         self.query, self.flip_at = query, None
         if not (self.server.intercept and self.server.intercept(self)):
             self.answer(path, query)
 
     def answer(self, path, query):
-        super().route(path, query)
+        if not self.route_gcs(path, query):
+            super().route(path, query)
 
     def file(self, bucket, key):
         return self.server.aliases.get(key) or super().file(bucket, key)
@@ -128,6 +130,7 @@ class Bucket(BucketStore):
         self.knows_if_match = True  # some look-alike stores do not
         self.sends_goog_hash = True
         self.intercept, self.faults, self.kept = None, {}, {}
+        self.writes = Writes()
         self.aliases = {}  # files under keys that a disk cannot have
 
     def objects(self, bucket):
@@ -142,8 +145,12 @@ class Bucket(BucketStore):
         else:
             torch.save(content, draft)
         self.kept.pop(path, None)
+        self.writes.metadata.pop(path, None)
         os.replace(draft, path)
         return path
+
+    def keep(self, path, kind, value):
+        self.kept[path] = Kept(kind, value, []) if kind else None
 
     def reset(self):
         shutil.rmtree(self.folder)

@@ -9,7 +9,9 @@ from tests.support.bucket import Bucket, BucketHandler
 
 class GcsHandler(BucketHandler):
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path != "/token":
+            return super().do_POST()
+        self.is_read = self.rfile.read(int(self.headers["Content-Length"]))
         gcs = self.server
         failure = gcs.token_failures.pop(0) if gcs.token_failures else None
         if failure == "reset":
@@ -26,7 +28,7 @@ class GcsHandler(BucketHandler):
         if self.headers["Authorization"] != f"Bearer {gcs.token}":
             return self.fail(401, "Invalid Credentials")
         key = path.partition("/o/")[2].replace("%2F", "/")
-        if not gcs.allows_listing and not self.file("bucket", key):
+        if not gcs.allows_listing and self.command == "GET" and not self.file("bucket", key):
             return self.fail(403, "reader@example.com does not have storage.objects.list access.")
         return super().answer(path, query)
 

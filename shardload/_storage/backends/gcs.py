@@ -27,7 +27,7 @@ def connect(uri: str, options: Mapping[str, Any], config: Config) -> Store:
     sdk = _GcsfsStore(gcsfs.GCSFileSystem(**options), uri, options)
     if config.transport == "fsspec" or sdk.fs.requester_pays or options.get("session_kwargs"):
         return sdk
-    return _TokenStore(sdk, Transport())
+    return TokenStore(sdk, Transport())
 
 
 class _GcsfsStore(FilesystemStore):
@@ -62,7 +62,7 @@ class _GcsfsStore(FilesystemStore):
         return Transient(cause) if reason.retryable or is_outage else denied(name, cause)
 
 
-class _TokenStore(SignedStore):
+class TokenStore(SignedStore):
     def request(self, path: str, *, ranged: bool) -> Request:
         if not path.partition("/")[2]:
             raise not_found(self.name(path))
@@ -84,10 +84,13 @@ class _TokenStore(SignedStore):
             self._credentials.refresh(TokenRequest())
 
     def failure(self, path: str, refusal: Refusal) -> Exception:
+        return refusal.error(self.name(path), self.explanation(refusal))
+
+    def explanation(self, refusal: Refusal) -> str:
         try:
             message = str(json.loads(refusal.text)["error"]["message"])
         except (ValueError, KeyError, TypeError):  # a download's errors are bare text
             message = "" if refusal.text.lstrip().startswith("<") else refusal.text
         if token := getattr(self._credentials, "token", None):
             message = message.replace(token, "***")
-        return refusal.error(self.name(path), self.sdk.scrub(message))
+        return self.sdk.scrub(message)

@@ -30,9 +30,9 @@ from shardload._types.manifest import File
 _REGION = re.compile(r"<Region>([\w-]+)</Region>|The ([\w-]+) location constraint is incompatible")
 _AWS = re.compile(r"https://s3[\w.-]*\.amazonaws\.com(\.cn)?/?")
 _MESSAGE = re.compile(r"<Message>([^<]*)</Message>")
-_EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "InvalidTokenId"}
+EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "InvalidTokenId"}
 # Other messages may quote the request, with its credentials.
-_EXPLAINED_CODES = {"AccessDenied", "InvalidRequest", "RequestTimeTooSkewed"}
+EXPLAINED_CODES = {"AccessDenied", "InvalidRequest", "RequestTimeTooSkewed"}
 _SDK_CONNECTIONS = 64
 
 
@@ -48,8 +48,8 @@ def connect(uri: str, given: Mapping[str, Any], config: Config) -> Store:
     # The version is in each request, and the region is followed without a call of its own.
     options |= {"cache_regions": False, "version_aware": False}
     if config.transport == "fsspec" or _needs_sdk(options["config_kwargs"]):
-        return _S3fsStore(s3fs.S3FileSystem, uri, options)
-    return _SignedS3Store(uri, options)
+        return S3fsStore(s3fs.S3FileSystem, uri, options)
+    return SignedS3Store(uri, options)
 
 
 def _needs_sdk(settings: Mapping[str, Any]) -> bool:
@@ -57,7 +57,7 @@ def _needs_sdk(settings: Mapping[str, Any]) -> bool:
     return bool({"client_cert", "proxies_config"} & set(settings))
 
 
-class _S3fsStore(FilesystemStore):
+class S3fsStore(FilesystemStore):
     is_flat = True
 
     def __init__(self, kind: type, uri: str, options: Mapping[str, Any]) -> None:
@@ -100,7 +100,7 @@ class _S3fsStore(FilesystemStore):
         status, code = answer.get("HTTPStatusCode", 500), details.get("Code", "")
         code = "" if code == str(status) else code  # the answer to a HEAD has no body
         refusal = Refusal(status, code, "", answer.get("HTTPHeaders", {}))
-        if code in _EXPIRED_CODES or (status == 400 and not code):
+        if code in EXPIRED_CODES or (status == 400 and not code):
             self.renew()
             return Transient(refusal.cause, PermissionError)
         if status == 416:  # `open` goes on to see whether the object was replaced
@@ -113,7 +113,7 @@ class _S3fsStore(FilesystemStore):
                 f"{name} is archived in Glacier or an archive tier, and cannot be read. Restore "
                 "it with `aws s3api restore-object`, and load it once that has finished."
             )
-        return refusal.error(name, self.scrub(message) if refusal.code in _EXPLAINED_CODES else "")
+        return refusal.error(name, self.scrub(message) if refusal.code in EXPLAINED_CODES else "")
 
     def stat(self, path: str, head_bytes: int, patience_s: float) -> tuple[File, bytes]:
         return self._head(path), b""
@@ -162,12 +162,12 @@ class _S3fsStore(FilesystemStore):
         return sync(self.fs.loop, read)
 
 
-class _SignedS3Store(SignedStore):
-    sdk: _S3fsStore
+class SignedS3Store(SignedStore):
+    sdk: S3fsStore
 
     def __init__(self, uri: str, options: dict[str, Any]) -> None:
         self._uri, self._options = uri, options
-        sdk = _S3fsStore(SigningFileSystem, uri, options)
+        sdk = S3fsStore(SigningFileSystem, uri, options)
         with sdk.translating(uri):
             sdk.fs.connect()
         verify = (options.get("client_kwargs") or {}).get("verify")
@@ -180,7 +180,7 @@ class _SignedS3Store(SignedStore):
     def request(self, path: str, *, ranged: bool) -> Request:
         where = self.sdk.locate(path) | ({} if ranged else {"ChecksumMode": "ENABLED"})
         with self.sdk.translating(path):
-            return self.sdk.fs.sign_get(**where)
+            return self.sdk.fs.sign("get_object", **where)
 
     def stat_for_checksum(
         self, path: str, head_bytes: int, patience_s: float
@@ -206,7 +206,7 @@ class _SignedS3Store(SignedStore):
             return False
         client = {**(self._options.get("client_kwargs") or {}), "region_name": region}
         self._options = {**self._options, "client_kwargs": client}
-        self.sdk = _S3fsStore(SigningFileSystem, self._uri, self._options)
+        self.sdk = S3fsStore(SigningFileSystem, self._uri, self._options)
         return True
 
     def _region(self) -> str:
@@ -214,7 +214,7 @@ class _SignedS3Store(SignedStore):
             return self.sdk.fs.s3.meta.region_name
 
     def is_stale(self, refusal: Refusal) -> bool:
-        return refusal.code in _EXPIRED_CODES
+        return refusal.code in EXPIRED_CODES
 
     def renew(self) -> None:
         self.sdk.renew()

@@ -1,4 +1,4 @@
-"""Has botocore build and sign a GetObject, and takes the request before it is sent.
+"""Has botocore build and sign a GetObject or an UploadPart, and takes it before it is sent.
 
 So the endpoint, the addressing style and the signature are those of any AWS client. A presigned
 URL is not: it names the legacy global host, cannot carry customer keys or ask for a checksum, and
@@ -24,17 +24,18 @@ def _intercept(request: Any, **_: Any) -> None:
 
 
 class SigningFileSystem(s3fs.S3FileSystem):
-    """It makes every call but GetObject. fsspec keeps its instances apart from the user's."""
+    """It makes every call but those two. fsspec keeps its instances apart from the user's."""
 
     async def set_session(self, *arguments: Any, **keywords: Any) -> Any:
         client = await super().set_session(*arguments, **keywords)
-        client.meta.events.register("before-send.s3.GetObject", _intercept, unique_id=__name__)
+        for event in ("before-send.s3.GetObject", "before-send.s3.UploadPart"):
+            client.meta.events.register(event, _intercept, unique_id=f"{__name__}.{event}")
         return client
 
-    def sign_get(self, **parameters: str) -> Request:
+    def sign(self, method: str, **parameters: Any) -> Request:
         """The Range header is not signed, so the request serves any range."""
         try:
-            self.call_s3("get_object", **parameters)
+            self.call_s3(method, **parameters)
         except _Signed as signed:
             return signed.request
         raise NotImplementedError("this botocore has no before-send event")

@@ -1,4 +1,4 @@
-"""HTTP requests whose bodies go from the socket straight into tensor memory."""
+"""HTTP requests whose bodies go straight between the socket and tensor memory."""
 
 import base64
 import encodings.idna  # noqa: F401 - or the first request would wait for this import
@@ -6,7 +6,7 @@ import http.client
 import ssl
 import threading
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from shardload._base.errors import ShardloadError
@@ -45,7 +45,20 @@ class Transport:
         self._lock = threading.Lock()
 
     def get(self, url: str, headers: Mapping[str, str], timeout_s: float) -> "Reply":
+        return self.request("GET", url, headers, timeout_s)
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        timeout_s: float,
+        body: Sequence[memoryview] = (),
+    ) -> "Reply":
+        """It may be sent twice. A body may take any time, but not `timeout_s` with no progress."""
         parts = urlsplit(url)
+        if method in ("PUT", "POST"):
+            headers = {**headers, "Content-Length": str(sum(map(len, body)))}
         headers = {"Accept-Encoding": "identity", **_basic_auth("Authorization", parts), **headers}
         host = parts.netloc.rpartition("@")[2]
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
@@ -56,7 +69,7 @@ class Transport:
             reply = None
             while reply is None:
                 connection = pool.take_idle() or pool.open(timeout_s)
-                reply = _ask(pool, connection, target, headers, timeout_s)
+                reply = _ask(pool, connection, method, target, headers, body, timeout_s)
         except ssl.SSLCertVerificationError as error:
             raise ShardloadError(
                 f"the certificate of {host} is not trusted ({error.verify_message}). "
@@ -122,13 +135,19 @@ class Transport:
 
 
 def _ask(
-    pool: Pool, connection: Connection, target: str, headers: Mapping[str, str], timeout_s: float
+    pool: Pool,
+    connection: Connection,
+    method: str,
+    target: str,
+    headers: Mapping[str, str],
+    body: Sequence[memoryview],
+    timeout_s: float,
 ) -> "Reply | None":
     """None if the server had closed the connection while it was idle, which is nobody's fault."""
     was_idle = connection.idle_since is not None
     connection.allow(timeout_s)
     try:
-        response = connection.request("GET", pool.origin, target, headers)
+        response = connection.request(method, pool.origin, target, headers, body)
     except BaseException as error:
         had_closed = was_idle and isinstance(error, ConnectionError | ssl.SSLError)
         pool.discard(connection, has_failed=isinstance(error, NETWORK_ERRORS) and not had_closed)
@@ -162,11 +181,11 @@ class Reply(Body):
         self._early: memoryview | None = None
         self._has_failed, self._is_closed = response.status >= 500, False
 
-    def text(self) -> str:
-        """The start of an error page."""
+    def text(self, most_bytes: int = 8192) -> str:
+        """The start of an error page, or of another short answer."""
         self._connection.allow(self._timeout_s)
         try:
-            body = self._response.read(8192)
+            body = self._response.read(most_bytes)
         except NETWORK_ERRORS:
             return ""
         self._left = self._response.length
@@ -224,5 +243,6 @@ class Reply(Body):
         self._is_closed = True
         self._response.close()
         is_reusable = self._left == 0 and not self._response.will_close
+        is_reusable = is_reusable and not self._connection.is_body_cut
         release = self._pool.give_back if is_reusable else self._pool.discard
         release(self._connection, has_failed=self._has_failed)

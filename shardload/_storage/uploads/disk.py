@@ -90,7 +90,9 @@ class DiskUploader(Uploader):
         with self._translating(path):
             try:
                 with _opened(temporary, os.O_WRONLY) as fd:
-                    self.source.count(requests=1, nbytes=_write_all(fd, list(views), start))
+                    self.source.count(requests=1)
+                    self.count_sent(views)
+                    _write_all(fd, list(views), start)
                     os.fsync(fd)  # on a shared disk, only this node can flush what it wrote
             except FileNotFoundError:
                 for folder in reversed(Path(temporary).parents):
@@ -211,7 +213,7 @@ def _inherit(fd: int, old: os.stat_result) -> None:
         os.fchmod(fd, old.st_mode & 0o777)
 
 
-def _write_all(fd: int, views: list[memoryview], start: int) -> int:
+def _write_all(fd: int, views: list[memoryview], start: int) -> None:
     first, at = 0, start
     while first < len(views):
         count = os.pwritev(fd, views[first : first + _MOST_VIEWS], at)
@@ -221,7 +223,6 @@ def _write_all(fd: int, views: list[memoryview], start: int) -> int:
             first += 1
         if count:
             views[first] = views[first][count:]
-    return at - start
 
 
 def _sample(start: int, views: Sequence[memoryview]) -> str:

@@ -5,11 +5,10 @@ old and new together. The index leaves first and comes last, also when the old f
 """
 
 import logging
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
-from shardload._base.threads import ThreadPool
 from shardload._storage.uploads.uploader import OLD_SUFFIX, Uploader, hidden
 from shardload._types.upload import PartReceipt, Upload
 
@@ -24,7 +23,6 @@ class Replacement:
     ) -> None:
         """`new` is by path, with the index last."""
         self._uploader, self._new = uploader, new
-        self._unique = next(iter(new.values()))[0].id
         self._aside: dict[str, str] = {}  # where each old file is, or is on its way to
         self._tried: list[str] = []
 
@@ -32,26 +30,39 @@ class Replacement:
         """`others` are old files that no new one replaces."""
         uploader = self._uploader
         replaced = [uploader.resolve(p) for p, (upload, _) in self._new.items() if upload.overwrite]
-        old = [*reversed(replaced), *(path for path in others if path not in self._new)]
+        old = [*reversed(replaced), *others]
         # An index of another name is among the others.
         indexes = [path for at, path in enumerate(old) if not at or path.endswith(".index.json")]
         try:
             for path in indexes:
                 self._set_aside(path)
-            self._each(self._set_aside, [path for path in old if path not in indexes])
+            uploader.each(self._set_aside, [path for path in old if path not in indexes])
             for path, (upload, receipts) in self._new.items():
+                if len(self._tried) == len(self._new) - 1:
+                    uploader.each(self._require_ours, self._tried)
                 self._tried.append(path)
                 # Whatever has the name by now is another saver's.
                 commit(replace(upload, overwrite=False), receipts)
         except BaseException as error:
             self._undo(indexes, error)
             raise
-        self._each(self._discard, list(self._aside.values()))
+        uploader.each(self._discard, list(self._aside.values()))
 
     def _set_aside(self, path: str) -> None:
         if self._uploader.exists(path):
-            self._aside[path] = hidden(path, f"{self._unique}-{id(path):x}", OLD_SUFFIX)
+            self._aside[path] = hidden(path, secrets.token_hex(8), OLD_SUFFIX)
             self._uploader.move(path, self._aside[path])
+
+    def _require_ours(self, path: str) -> None:
+        try:
+            is_ours = self._uploader.wrote(path, self._new[path][0])
+        except PermissionError:  # a saver need not have the right to read
+            return
+        if not is_ours:
+            raise FileExistsError(
+                f"{self._uploader.name(path)} was replaced or removed by another saver meanwhile. "
+                "Give each saver a folder of its own."
+            )
 
     def _discard(self, path: str) -> None:
         try:
@@ -65,7 +76,7 @@ class Replacement:
             for path in reversed(self._tried):
                 if uploader.wrote(path, self._new[path][0]):
                     uploader.remove(uploader.resolve(path))
-            self._each(self._put_back, [path for path in self._aside if path not in indexes])
+            uploader.each(self._put_back, [path for path in self._aside if path not in indexes])
             for path in reversed(indexes):
                 self._put_back(path)
         except Exception as second:
@@ -77,12 +88,3 @@ class Replacement:
     def _put_back(self, path: str) -> None:
         if path in self._aside and self._uploader.exists(self._aside[path]):
             self._uploader.move(self._aside[path], path)
-
-    def _each(self, action: Callable[[str], None], paths: list[str]) -> None:
-        """A bucket moves a file by copying it, which takes a while."""
-        pool = ThreadPool(self._uploader.concurrency, "shardload-move")
-        try:
-            for future in [pool.submit(partial(action, path)) for path in dict.fromkeys(paths)]:
-                future.result()
-        finally:
-            pool.close()

@@ -38,8 +38,8 @@ class _SequentialUploader(Uploader):
         # After a failure nothing may follow, since it is not known how much was written.
         if upload.id not in self._files or self._next.pop(upload.id, None) != index:
             raise ValueError(f"{self.name(path)} takes its parts in order, from one writer")
+        self.count_sent(views)
         for view in views:
-            self.source.count(nbytes=len(view))
             self._append(path, self._files[upload.id], view)
         self._next[upload.id] = index + 1
         return ""
@@ -100,8 +100,8 @@ class FilesystemUploader(_SequentialUploader):
         del self._files[upload.id]
         if not (stored := self._stat(temporary)) or stored.size != upload.parts.size:
             raise ShardloadError(
-                f"{self.name(path)} cannot be written: the store kept "
-                f"{stored.size if stored else 0} of {upload.parts.size} bytes. Check its free space."
+                f"{self.name(path)} cannot be written: the store did not keep all of its "
+                f"{upload.parts.size} bytes. Check its free space."
             )
         if not upload.overwrite and self.exists(path):
             raise already_exists(self.name(path))

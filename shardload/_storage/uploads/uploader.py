@@ -1,16 +1,20 @@
 """What every store that can be written provides. `Sink` checks the arguments."""
 
 import posixpath
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from shardload._base.checksums import Crc
 from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._base.threads import ThreadPool
 from shardload._storage.source import Source
 from shardload._types.upload import PartReceipt, Upload
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 TEMPORARY_SUFFIX, OLD_SUFFIX = ".shardload-tmp", ".shardload-old"
 
@@ -24,7 +28,8 @@ class Uploader(ABC):
     concurrency = 8
 
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self.bytes_sent = source, 0
+        self._lock = threading.Lock()
 
     @abstractmethod
     def begin(self, path: str, upload: Upload) -> str:
@@ -74,12 +79,24 @@ class Uploader(ABC):
     def timeout_s(self) -> float:
         return self.source.config.timeout_s
 
+    def count_sent(self, views: Sequence[memoryview]) -> None:
+        with self._lock:
+            self.bytes_sent += sum(map(len, views))
+
     def attempt(self, path: str, action: Callable[[], T]) -> T:
         """Retry as reads do."""
         try:
             return self.source.attempt(self.name(path), lambda _: action())
         except IncompleteLoadError as error:
             raise ShardloadError(str(error)) from None
+
+    def each(self, action: Callable[[U], T], items: Iterable[U], threads: int = 16) -> list[T]:
+        """In parallel. After a failure, no more are started."""
+        pool = ThreadPool(threads, "shardload-upload")
+        try:
+            return [future.result() for future in [pool.submit(partial(action, i)) for i in items]]
+        finally:
+            pool.close()
 
 
 def hidden(path: str, unique: str, suffix: str = TEMPORARY_SUFFIX) -> str:

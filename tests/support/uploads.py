@@ -1,0 +1,322 @@
+"""The rules of S3 and GCS for writing, from their documentation. Where look-alikes differ, the
+strictest holds: S3's numbers without gaps and its check of the size, and R2's equal parts.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import secrets
+import threading
+import time
+from types import SimpleNamespace
+from urllib.parse import parse_qsl, unquote, urlsplit
+from xml.etree import ElementTree
+
+from awscrt import checksums
+
+from shardload._demo.store import etag
+
+_GCS_OBJECT = re.compile(r"(/upload)?/storage/v1/b/([^/]+)/o/?([^/]*)(?:/(compose|rewriteTo)(.*))?")
+_CRC = "x-amz-checksum-crc64nvme"
+
+
+def _encoded(digest):
+    return base64.b64encode(digest).decode()
+
+
+def crc64(data):
+    return _encoded(checksums.crc64nvme(data).to_bytes(8, "big"))
+
+
+def crc32c(data):
+    return _encoded(checksums.crc32c(data).to_bytes(4, "big"))
+
+
+class Refused(Exception):
+    pass
+
+
+def require(condition, status, code):
+    if not condition:
+        raise Refused(status, code)
+
+
+class Writes:
+    """What a bucket knows of its uploads, and how it is to treat them.
+
+    `fault(request)` may name one for a request that writes, whose `operation` says what it is:
+    error, deny, full: refuse it; reset, stall: close or hang half way through its body;
+    flip: damage its body; lose: do it and close without an answer; late: a 200 with an error in it.
+    """
+
+    def __init__(self):
+        self.uploads, self.metadata, self.log = {}, {}, []
+        self.lock = threading.Lock()
+        self.fault = lambda request: None
+        self.checksums = "kept"  # or, on a look-alike, "ignored" or "refused"
+        self.conditions = "kept"
+        self.least_part_bytes = 5 << 20
+        self.location_type = "region"
+
+    def fail(self, operation, *faults):
+        """The next requests of this kind meet these faults, one each."""
+        left, other = list(faults), self.fault
+        self.fault = lambda r: left.pop(0) if left and r.operation == operation else other(r)
+
+    def sent(self, operation):
+        return [request for request in self.log if request.operation == operation]
+
+
+class WritingHandler:
+    def do_PUT(self):
+        self.is_read = False
+        self.server.count(requests=1)
+        time.sleep(self.server.latency_s)
+        url = urlsplit(self.path)
+        self.route(url.path, dict(parse_qsl(url.query, keep_blank_values=True)))
+
+    do_POST = do_DELETE = do_PUT
+
+    def reply(self, status, text, headers=None):
+        if self.command not in ("GET", "HEAD") and not self.is_read:  # as S3 does, at once
+            headers = {**(headers or {}), "Connection": "close"}
+        super().reply(status, text, headers)
+
+    def route_gcs(self, path, query):
+        """Whether it is a call of GCS that the store itself does not know."""
+        if path.endswith("/storageLayout"):
+            self.reply(200, json.dumps({"locationType": self.server.writes.location_type}))
+        elif self.command not in ("GET", "HEAD") and (match := _GCS_OBJECT.fullmatch(path)):
+            operation = "part" if match[1] else match[4] or "delete"
+            key, target = unquote(match[3]), unquote((match[5] or "").partition("/o/")[2])
+            if operation == "compose":
+                operation = "join" if key.endswith("-tmp") else "commit"
+            action = {"part": self.insert, "delete": self.delete, "rewriteTo": self.rewrite}
+            self.write(
+                operation.replace("rewriteTo", "copy"),
+                action.get(operation, self.compose),
+                match[2],
+                key,
+                query,
+                target,
+            )
+        else:
+            return False
+        return True
+
+    def serve_s3(self, bucket, key, query):
+        if self.command in ("GET", "HEAD"):
+            return super().serve_s3(bucket, key, query)
+        if self.command == "POST":
+            operation = "begin" if "uploads" in query else "commit"
+        elif self.command == "PUT":
+            operation = "copy" if self.headers["x-amz-copy-source"] else "part"
+        else:
+            operation = "abort" if "uploadId" in query else "delete"
+        return self.write(operation, getattr(self, f"s3_{operation}"), bucket, key, query)
+
+    def write(self, operation, action, bucket, key, query, target=None):
+        writes, is_gcs = self.server.writes, target is not None
+        self.operation, self.key, self.target = operation, key, target
+        with writes.lock:
+            writes.log.append(
+                SimpleNamespace(operation=operation, key=key, query=query, headers=self.headers)
+            )
+        fault, length = writes.fault(self), int(self.headers["Content-Length"] or 0)
+        if fault in ("reset", "stall"):
+            self.rfile.read(length // 2)
+            self.server.stopped.wait(60 * (fault == "stall"))
+            return self._hang_up()
+        try:
+            require(fault != "deny", 403, "AccessDenied")
+            body, self.is_read = bytearray(self.rfile.read(length)), True
+            if len(body) < length:
+                return self._hang_up()
+            require(fault != "error", 503, "SlowDown")
+            require(fault != "full", 507, "XMinioStorageFull")
+            require(
+                fault != "late", 500 if is_gcs or operation != "commit" else 200, "InternalError"
+            )
+            require((self.server.root / bucket).is_dir(), 404, "NoSuchBucket")
+            if fault == "flip" and operation == "part" and body:
+                body[-40 if is_gcs else length // 2] ^= 1
+            with writes.lock:
+                answer = action(self.server.folder / key, query, bytes(body))
+        except Refused as refusal:
+            status, code = refusal.args
+            if is_gcs:
+                return self.reply(status, json.dumps({"error": {"code": status, "message": code}}))
+            ids = "<RequestId>1</RequestId>"
+            return self.reply(
+                status, f"<Error><Code>{code}</Code><Message>{code}</Message>{ids}</Error>"
+            )
+        return self._hang_up() if fault == "lose" else self.reply(*answer)
+
+    def store(self, path, data, metadata, checksum=None):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.server.root / f"draft-{secrets.token_hex(4)}").write_bytes(data)
+        os.utime(draft, ns=(time.time_ns(),) * 2)  # the kernel's clock is too coarse for a version
+        self.server.writes.metadata[path] = metadata
+        self.server.keep(path, *checksum or (None, None))
+        os.replace(draft, path)
+
+    def object_headers(self, path, status):
+        metadata = self.server.writes.metadata.get(path, {})
+        own = {f"x-amz-meta-{name}": value for name, value in metadata.items()}
+        return super().object_headers(path, status) | own
+
+    def describe(self, bucket, file):
+        metadata = self.server.writes.metadata.get(file)
+        return super().describe(bucket, file) | ({"metadata": metadata} if metadata else {})
+
+    # S3
+
+    def s3_begin(self, path, query, body):
+        writes, algorithm = self.server.writes, self.headers["x-amz-checksum-algorithm"]
+        require(not algorithm or writes.checksums != "refused", 400, "InvalidArgument")
+        has_crc = algorithm == "CRC64NVME" and writes.checksums == "kept"
+        prefix, name = "x-amz-meta-", secrets.token_hex(8)
+        metadata = {k[len(prefix) :]: v for k, v in self.headers.items() if k.startswith(prefix)}
+        writes.uploads[name] = SimpleNamespace(
+            path=path, parts={}, has_crc=has_crc, metadata=metadata, key=self.customer_key()
+        )
+        tag = f"<UploadId>{name}</UploadId>"
+        text = f"<InitiateMultipartUploadResult>{tag}</InitiateMultipartUploadResult>"
+        return 200, text, {"x-amz-checksum-algorithm": algorithm} if has_crc else {}
+
+    def customer_key(self):
+        return self.headers["x-amz-server-side-encryption-customer-key"]
+
+    def upload(self, path, query):
+        upload = self.server.writes.uploads.get(query.get("uploadId"))
+        require(upload and upload.path == path, 404, "NoSuchUpload")
+        return upload
+
+    def add_part(self, path, query, data):
+        upload, number = self.upload(path, query), int(query["partNumber"])
+        require(1 <= number <= 10_000, 400, "InvalidArgument")
+        require(self.customer_key() == upload.key, 400, "InvalidRequest")
+        require(bool(self.headers[_CRC]) == upload.has_crc, 400, "InvalidRequest")
+        require(not upload.has_crc or self.headers[_CRC] == crc64(data), 400, "BadDigest")
+        if claimed := self.headers["Content-MD5"]:
+            require(claimed == _encoded(hashlib.md5(data).digest()), 400, "BadDigest")
+        if (claimed := self.headers["X-Amz-Content-SHA256"]) != "UNSIGNED-PAYLOAD":
+            is_right = self.operation == "copy" or claimed == hashlib.sha256(data).hexdigest()
+            require(is_right, 400, "XAmzContentSHA256Mismatch")
+        upload.parts[number] = data
+        return f'"{checksums.crc32(data):x}"'
+
+    def s3_part(self, path, query, body):
+        return 200, "", {"ETag": self.add_part(path, query, body)}
+
+    def s3_copy(self, path, query, body):
+        source = self.file("bucket", unquote(self.headers["x-amz-copy-source"]).partition("/")[2])
+        require(source, 404, "NoSuchKey")
+        is_same = self.headers["x-amz-copy-source-if-match"] in (None, etag(source.stat()))
+        require(is_same, 412, "PreconditionFailed")
+        data = source.read_bytes()
+        if span := re.fullmatch(
+            r"bytes=(\d+)-(\d+)", self.headers["x-amz-copy-source-range"] or ""
+        ):
+            data = data[int(span[1]) : int(span[2]) + 1]
+        return (
+            200,
+            f"<CopyPartResult><ETag>{self.add_part(path, query, data)}</ETag></CopyPartResult>",
+        )
+
+    def s3_commit(self, path, query, body):
+        writes, upload = self.server.writes, self.upload(path, query)
+        if self.headers["If-None-Match"] and writes.conditions != "ignored":
+            require(writes.conditions == "kept", 501, "NotImplemented")
+            require(not path.is_file(), 412, "PreconditionFailed")
+        listed = [
+            {f.tag.rpartition("}")[2]: f.text for f in p} for p in ElementTree.fromstring(body)
+        ]
+        numbers = [int(part["PartNumber"]) for part in listed]
+        require(numbers == list(range(1, len(numbers) + 1)), 400, "InvalidPartOrder")
+        parts = [upload.parts.get(number) for number in numbers]
+        for data, part in zip(parts, listed, strict=True):
+            require(
+                data is not None and part["ETag"] == f'"{checksums.crc32(data):x}"',
+                400,
+                "InvalidPart",
+            )
+            require(part.get("ChecksumCRC64NVME") in (None, crc64(data)), 400, "InvalidPart")
+        sizes, data = [len(part) for part in parts], b"".join(parts)
+        require(all(size >= writes.least_part_bytes for size in sizes[:-1]), 400, "EntityTooSmall")
+        require(len(set(sizes[:-1])) < 2 and sizes[-1] <= sizes[0], 400, "InvalidPart")
+        require(
+            self.headers["x-amz-mp-object-size"] in (None, str(len(data))), 400, "InvalidRequest"
+        )
+        require(self.headers[_CRC] in (None, crc64(data)), 400, "BadDigest")
+        self.store(path, data, upload.metadata, upload.has_crc and ("CRC64NVME", crc64(data)))
+        del writes.uploads[query["uploadId"]]
+        tag = f"<ETag>{etag(path.stat())}</ETag>"
+        return 200, f"<CompleteMultipartUploadResult>{tag}</CompleteMultipartUploadResult>"
+
+    def s3_abort(self, path, query, body):
+        self.upload(path, query)
+        del self.server.writes.uploads[query["uploadId"]]
+        return 204, ""
+
+    def s3_delete(self, path, query, body):
+        if path.is_file():
+            require(
+                self.headers["If-Match"] in (None, etag(path.stat())), 412, "PreconditionFailed"
+            )
+            path.unlink()
+        return 204, ""
+
+    # GCS
+
+    def require_generation(self, path, query):
+        now = str(path.stat().st_mtime_ns if path.is_file() else 0)
+        require(query.get("ifGenerationMatch", now) == now, 412, "conditionNotMet")
+
+    def create(self, path, query, data, described):
+        self.require_generation(path, query)
+        mismatch = "Provided CRC32C doesn't match calculated CRC32C."
+        require(described.get("crc32c") in (None, crc32c(data)), 400, mismatch)
+        self.store(path, data, described.get("metadata", {}), ("CRC32C", crc32c(data)))
+        return 200, json.dumps(self.describe("bucket", path))
+
+    def insert(self, _, query, body):
+        require(query["uploadType"] == "multipart", 400, "invalid")
+        boundary = self.headers.get_param("boundary").encode()
+        _, *sections, end = (b"\r\n" + body).split(b"\r\n--" + boundary)
+        require(len(sections) == 2 and end == b"--", 400, "Invalid multipart request")
+        described, data = (section.partition(b"\r\n\r\n")[2] for section in sections)
+        described = json.loads(described)
+        return self.create(self.server.folder / described["name"], query, data, described)
+
+    def compose(self, path, query, body):
+        request = json.loads(body)
+        require(1 <= len(request["sourceObjects"]) <= 32, 400, "invalid")
+        sources = [self.file("bucket", source["name"]) for source in request["sourceObjects"]]
+        require(all(sources), 404, "notFound")
+        data = b"".join(source.read_bytes() for source in sources)
+        return self.create(path, query, data, request["destination"])
+
+    def rewrite(self, path, query, body):
+        require(
+            path.is_file() and query["sourceGeneration"] == str(path.stat().st_mtime_ns),
+            404,
+            "notFound",
+        )
+        if "rewriteToken" not in query:
+            return 200, json.dumps({"done": False, "rewriteToken": "half"})
+        self.create(
+            self.server.folder / self.target,
+            query,
+            path.read_bytes(),
+            self.describe("bucket", path),
+        )
+        return 200, json.dumps({"done": True})
+
+    def delete(self, path, query, body):
+        require(path.is_file(), 404, "notFound")
+        self.require_generation(path, query)
+        path.unlink()
+        return 204, ""
