@@ -245,6 +245,23 @@ class S3Uploader(BucketUploader):
         return self.attempt(path, call)
 
     def _try(self, path: str, method: str, **parameters: Any) -> Answer:
+        def call(*_: object) -> Answer:
+            return self._through_sdk(path, method, parameters)
+
+        store, sdk = self.source.store, self._sdk
+        if not isinstance(store, SignedS3Store):
+            return call()
+        try:
+            return store.ask(path, call)
+        except Transient as trouble:
+            if trouble.final is PermissionError and method == "head_object":
+                with suppress(Exception):  # the answer to a GET would name the bucket's region
+                    store.stat(path, 1, self.timeout_s)
+            if self._sdk is sdk:
+                raise
+        return store.ask(path, call)
+
+    def _through_sdk(self, path: str, method: str, parameters: Mapping[str, Any]) -> Answer:
         sdk = self._sdk
         self.source.count(requests=1)
         with sdk.translating(path):
