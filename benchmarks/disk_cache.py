@@ -27,8 +27,9 @@ def _trial(source, cache_dir, expected):
     import shardload
     from shardload._storage.source import Source
 
-    shardload.inspect(source.uri, storage_options=source.options)  # imports are no part of it
+    # Imports are no part of the trial. With a folder, this adds nothing to the cache.
     config, look_ups = shardload.Config(cache_dir=cache_dir), []
+    shardload.inspect(source.uri, storage_options=source.options, config=config)
 
     def timed(method):
         def call(*arguments, **keywords):
@@ -48,11 +49,15 @@ def _trial(source, cache_dir, expected):
     return figures | {"size": source.size, "look_up_s": sum(look_ups)}
 
 
-def _drop_from_memory(folder):
+def _set_page_cache(folder, *, is_cold):
+    buffer = bytearray(1 << 20)
     for path in filter(os.path.isfile, folder.rglob("*")):
         with path.open("rb", 0) as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if is_cold:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not is_cold and file.readinto(buffer):
+                pass
 
 
 def _once(stage, name, case, checkout):
@@ -65,9 +70,7 @@ def _once(stage, name, case, checkout):
     elif cache_dir:
         if not folder.exists():
             in_fresh_process(_trial, source, folder, stage.digests[name])
-        _drop_from_memory(folder)
-        for path in filter(os.path.isfile, () if "cold" in case else folder.rglob("*")):
-            path.read_bytes()
+        _set_page_cache(folder, is_cold="cold" in case)
     os.sync()
     stage.take_counts("https")
     figures = in_fresh_process(_trial, source, cache_dir, stage.digests[name], checkout=checkout)

@@ -107,7 +107,7 @@ class RangeEntry:
 
     def pieces(self, start: int, stop: int) -> list[Piece]:
         """They tile the span. It is as last listed, so it may miss what has come since."""
-        pieces, at = [], start
+        pieces, at = list[Piece](), start
         for held in self._ranges:
             if held.start >= stop or at == stop:
                 break
