@@ -5,33 +5,44 @@ import fnmatch
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
 import torch
 
-from shardload._api.inspect import inspect
-from shardload._api.stream import stream
+from shardload._api.options import load_options
+from shardload._api.stream import TensorStream
 from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._base.errors import UnsupportedFormatError
 from shardload._base.text import listed
+from shardload._distributed.channel import Channel
+from shardload._distributed.node import this_device
+from shardload._distributed.process_groups import channel_for
 from shardload._formats.listing import in_natural_order
+from shardload._planning.selection import Selected, records_under
+from shardload._read.checkpoint import Checkpoint, run
+from shardload._read.options import LoadOptions
 from shardload._read.report import Report
 from shardload._storage.location import Location
 from shardload._storage.source import Source
+from shardload._storage.store import version_of
 
 hosts.require("vllm", "0.35", extra="vllm")
 
 from vllm import distributed  # noqa: E402
 from vllm.logger import init_logger  # noqa: E402
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader  # noqa: E402
+from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight  # noqa: E402
+
+from shardload._hosts.vllm.config_only import ConfigOnlyModel, Named  # noqa: E402
 
 __all__ = ["ModelLoader", "register"]
 
-Named = tuple[str, torch.Tensor]
+NameTest = Callable[[str], bool]
 
 _FOR_EVERY_READ = ("checksum", "weights_only", "device")
 _FOR_THE_MODEL = ("include", "exclude", "strip_prefix", "add_prefix")
@@ -60,7 +71,9 @@ class ModelLoader(DefaultModelLoader):
         inherited.model_loader_extra_config = _only(settings, _FOR_VLLM)
         super().__init__(inherited)
         self._config = _config(settings.get("config"))
+        self._device = settings.get("device", "cpu")
         self._served: str | None = None  # the model that "uri" and the filters are for
+        self._hf_config: Any = None  # of that model, before building it fills in a dtype
         self._feed: Generator[Named, None, None] | None = None
         self.reports: list[Report] = []  # of the last load, one for each checkpoint in it
 
@@ -71,6 +84,8 @@ class ModelLoader(DefaultModelLoader):
         # A draft model is loaded with its target's load config, and must not get its weights.
         target = getattr(vllm_config.speculative_config, "target_model_config", None)
         self._served = (target or vllm_config.model_config).model
+        if model_config.model == self._served:
+            self._hf_config = copy.deepcopy(model_config.hf_config)
         return super().load_model(vllm_config, model_config, prefix)
 
     def reload_model(self, *args: Any, **kwargs: Any) -> None:
@@ -87,15 +102,18 @@ class ModelLoader(DefaultModelLoader):
                 self._feed = None
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Iterator[Named]:
-        # Outside `load_weights`, vLLM may ask on some ranks only, as it does after a fault.
-        return self._feed or self._weights(model_config, model, None)
+        if self._feed:
+            return self._feed
+        # Outside `load_weights`, vLLM may ask on some ranks only, as it does after a fault. And
+        # experts may have moved between the ranks since then.
+        self.local_expert_ids = None
+        return self._weights(model_config, model, None)
 
     def _group(self) -> Any:
         if not distributed.model_parallel_is_initialized():
             return None
         ranks = distributed.get_tp_group()
-        on_cpu = self._settings.get("device", "cpu") == "cpu"
-        return ranks.cpu_group if on_cpu else ranks.device_group
+        return ranks.cpu_group if self._device == "cpu" else ranks.device_group
 
     def _weights(self, model_config: Any, model: Any, group: Any) -> Generator[Named, None, None]:
         self.reports, self.counter_before_loading_weights = [], time.perf_counter()
@@ -108,10 +126,33 @@ class ModelLoader(DefaultModelLoader):
         self._served = self._served or model_config.model
         for source in (main, *getattr(model, "secondary_weights", ())):
             is_served = source.model_or_path == self._served
-            filters = _only(self._settings, _FOR_THE_MODEL) if is_served and source is main else {}
-            for location in self._checkpoints(source, is_served):
-                for name, tensor in self._read(location, source.is_unused_weight, filters, group):
+            is_the_model = is_served and source is main
+            filters = _only(self._settings, _FOR_THE_MODEL) if is_the_model else {}
+            found = [self._options(each, filters) for each in self._checkpoints(source, is_served)]
+            is_unused = None if filters else source.is_unused_weight
+            tensors: Iterator[Named]
+            with closing(self._read_all(found, is_unused, group)) as tensors:
+                if is_the_model and "uri" in self._settings:
+                    tensors = self._checked_model(model, model_config, found, tensors, group)
+                for name, tensor in tensors:
                     yield source.prefix + name, tensor
+
+    def _checked_model(
+        self,
+        model: Any,
+        model_config: Any,
+        found: list[LoadOptions],
+        tensors: Iterator[Named],
+        group: Any,
+    ) -> Iterator[Named]:
+        model_config = copy.copy(model_config)
+        model_config.hf_config = self._hf_config or model_config.hf_config
+        built = ConfigOnlyModel(model, model_config, self.load_config, found[0].location.name)
+        if not built.depends_on_headers:
+            return tensors
+        listings = (self._selected(options, group).tensors for options in found)
+        built.compare_with({name: info for each in listings for name, info in each.items()})
+        return built.checking_head(tensors)
 
     def _checkpoints(self, source: Any, is_served: bool) -> list[Location]:
         uri = self._settings.get("uri") if is_served else None
@@ -132,28 +173,77 @@ class ModelLoader(DefaultModelLoader):
             )
         return [root]
 
-    def _read(
-        self,
-        location: Location,
-        is_unused: Callable[[str], bool] | None,
-        filters: dict[str, Any],
-        group: Any,
-    ) -> Iterator[Named]:
+    def _options(self, location: Location, filters: dict[str, Any]) -> LoadOptions:
         if self.load_config.safetensors_load_strategy == "torchao":
             raise UnsupportedFormatError(
                 f"{location.name} holds torchao's flattened tensors. Use --load-format auto."
             )
-        uri: Any = location
-        options = _only(self._settings, _FOR_EVERY_READ)
-        options["config"] = self._config
-        if is_unused and not filters:  # a draft head may want a sliver of its target's checkpoint
-            names = inspect(uri, **_only(options, ("weights_only", "config"))).tensors
-            filters = {"include": [name for name in names if not is_unused(name)] or None}
-        progress = None if self.load_config.use_tqdm_on_load else False
-        with stream(uri, group=group, progress=progress, **options, **filters) as tensors:
-            yield from tensors
+        return load_options(
+            location,
+            storage_options=None,
+            byteorder=None,
+            weights_only=self._settings.get("weights_only", True),
+            checksum=self._settings.get("checksum", True),
+            config=self._config,
+            progress=None if self.load_config.use_tqdm_on_load else False,
+            **filters,
+        )
+
+    def _channel(self, group: Any) -> Channel:
+        return channel_for(False if group is None else group, self._device)
+
+    def _selected(self, options: LoadOptions, group: Any) -> Selected:
+        return run(options, self._channel(group), lambda opened: opened.selected, head_start=None)
+
+    def _read_all(
+        self, found: list[LoadOptions], is_unused: NameTest | None, group: Any
+    ) -> Generator[Named, None, None]:
+        for options in found:
+            yield from self._read(options, is_unused, group)
+
+    def _read(
+        self, options: LoadOptions, is_unused: NameTest | None, group: Any
+    ) -> Iterator[Named]:
+        own = self.local_expert_ids
+        # A store's checksum covers all experts, and only the ranks together read all.
+        if not is_unused and (own is None or options.reading.required):
+            yield from self._stream(options, group)
+            return
+        selected = self._selected(options, group)
+        # A draft head may want a sliver of its target's checkpoint.
+        names = [
+            n for n in selected.tensors if not (is_unused and is_unused(n))
+        ] or selected.tensors
+        experts = {n for n in names if own is not None and should_skip_weight(n, set())}
+        versions = {file.name: version_of(file) for file in selected.manifest.files}
+        options = replace(options, location=replace(options.location, versions=versions))
+        if shared := set(names) - experts:
+            yield from self._stream(options, group, shared)
+        if mine := {name for name in experts if not should_skip_weight(name, own)}:
+            yield from self._stream(options, None, mine)
+
+    def _stream(
+        self, options: LoadOptions, group: Any, names: Collection[str] | None = None
+    ) -> Iterator[Named]:
+        def narrowed(checkpoint: Checkpoint) -> Selected:
+            return _only_named(checkpoint.selected, names or ())
+
+        device = this_device(options.location.name, self._device)
+        with TensorStream(
+            options, self._channel(group), device, narrowed if names else None
+        ) as tensors:
+            yield from (t for t in tensors if not should_skip_weight(t[0], self.local_expert_ids))
         self.reports.append(tensors.report)
         logger.info("%s", tensors.report)
+
+
+def _only_named(selected: Selected, names: Collection[str]) -> Selected:
+    """In the order of their records, which keeps neighbours in one request."""
+    kept = [info for name, info in selected.tensors.items() if name in names]
+    kept.sort(key=lambda info: min(records_under([info]), default=0))
+    skipped = records_under(info for name, info in selected.tensors.items() if name not in names)
+    tensors = {info.name: info for info in kept}
+    return replace(selected, tensors=tensors, skipped=selected.skipped | skipped)
 
 
 def _checked(settings: Any) -> dict[str, Any]:

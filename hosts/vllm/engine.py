@@ -9,14 +9,15 @@ import torch.distributed as dist
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader import get_model, get_model_loader
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
-def config_for(model, settings=None, ranks=1):
+def config_for(model, settings=None, ranks=1, flags=()):
     """From a command line. Without `settings`, for vLLM's default loader."""
-    flags = ["--model", str(model), "--tensor-parallel-size", str(ranks), "--dtype", "float32"]
+    flags = ["--dtype", "float32", *flags]
+    flags += ["--model", str(model), "--tensor-parallel-size", str(ranks)]
     flags += ["--skip-tokenizer-init", "--enforce-eager"]
     if settings is not None:
         flags += ["--load-format", "shardload", "--model-loader-extra-config", json.dumps(settings)]
@@ -47,3 +48,14 @@ def model_of(config):
 
 def weights_of(model):
     return {name: parameter.data for name, parameter in model.named_parameters()}
+
+
+def before_repacking(config, loader=None):
+    """The weights of quantized layers and of experts, whose repacking takes compiled kernels."""
+    loader = loader or get_model_loader(config.load_config)
+    with as_a_worker(config):
+        model = loader.create_model(config, config.model_config)
+        for parameter in model.parameters():
+            parameter.data.zero_()
+        loader.load_weights(model, config.model_config)
+    return weights_of(model)

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-import torch.distributed as dist
 import transformers
 from vllm.config import LoadConfig
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
@@ -40,11 +39,7 @@ def llama(tmp_path_factory):
     transformers.LlamaForCausalLM(config).save_pretrained(root / "whole", max_shard_size="6MB")
     (root / "config").mkdir()
     shutil.copy(root / "whole/config.json", root / "config")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_CACHE_ROOT", str(root / "cache"))
-        patch.setenv("VLLM_CONFIG_ROOT", str(root / "cache"))
-        dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=0, world_size=1)
-        yield root / "whole", root / "config"
+    return root / "whole", root / "config"
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,9 @@ MADE_BY_USERS = {"Config", "TensorCache", "LoadCallback", "Reader", "CheckpointI
 def vllm_adapter():
     """vLLM needs an environment of its own, and the adapter's names do not depend on it."""
     host = mock.Mock(DefaultModelLoader=object)
-    names = "vllm", "vllm.logger", "vllm.model_executor.model_loader"
+    loader = "vllm.model_executor.model_loader"
+    names = "vllm", "vllm.logger", loader, f"{loader}.ep_weight_filter"
+    names += ("shardload._hosts.vllm.config_only",)
     spec = importlib.util.find_spec("shardload.vllm")
     adapter = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,1 @@
+"""What the load format needs to know of vLLM."""
