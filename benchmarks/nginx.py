@@ -1,6 +1,7 @@
 """A folder served over HTTPS with a bucket's delay and rate, by a server that costs little.
 
-It answers the GET and HEAD of S3, in path style, and ignores signatures.
+It answers the GET and HEAD of S3, in path style, and ignores signatures. Any listing of a bucket
+gets the file BUCKET.listing.
 """
 
 import contextlib
@@ -37,6 +38,7 @@ http {{
         ssl_protocols TLSv1.3;
         ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
         location / {{ echo_sleep {latency_s}; echo_exec /.files$uri; }}
+        location ~ ^/[^/]+$ {{ echo_sleep {latency_s}; echo_exec /.files$uri.listing; }}
         location /.files/ {{ internal; alias {root}/; limit_rate {bytes_per_s:.0f}; {headers} }}
     }}
 }}
