@@ -37,7 +37,7 @@ def run(uri: str, sample_bytes: int, options: dict[str, Any], config: Config) ->
         return nbytes / (time.perf_counter() - began)
 
     def rate(chunk_bytes: int | None, concurrency: int | None) -> float:
-        tuned = replace(config, chunk_bytes=chunk_bytes, concurrency=concurrency)
+        tuned = replace(config, chunk_bytes=chunk_bytes, concurrency=concurrency, cache_dir=None)
         return checkpoint.run(replace(asked, config=tuned), Channel(), timed, head_start=None)
 
     rates: dict[tuple[int | None, int | None], float] = {}

@@ -9,7 +9,6 @@ from shardload._base.config import Config
 from shardload._base.errors import past_limit
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile, in_parallel
 from shardload._storage.source import Source
-from shardload._storage.store import require_version
 from shardload._types.manifest import File, Record
 from shardload._types.tree import Dense, Global
 
@@ -80,7 +79,6 @@ class ManifestBuilder:
         cached_files = self._peek_all(paths, head_bytes)
         for cached in cached_files:
             if cached.index < 0:
-                require_version(cached.file, self.source.location.versions)
                 cached.index = len(self.files)
                 self.files.append(cached.file)
         return cached_files

@@ -13,6 +13,7 @@ from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.naming import name_tensors
 from shardload._storage import origin
 from shardload._storage.source import Source
+from shardload._storage.store import require_version
 from shardload._types.manifest import Manifest, StoreTraits, TensorInfo
 from shardload._types.tree import pieces_of
 
@@ -75,6 +76,7 @@ def _refuse_stand_ins(builder: ManifestBuilder) -> None:
 
 def _confirm(builder: ManifestBuilder) -> set[str]:
     for file in builder.files:
+        require_version(file, builder.source.location.versions)
         builder.source.confirm(file)
     return small_files.confirm_all(builder)
 

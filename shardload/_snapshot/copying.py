@@ -1,10 +1,10 @@
 """Copies whole objects into files. To a session it is a load, whose records tile each object."""
 
 import mmap
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,46 +15,54 @@ from shardload._formats import small_files
 from shardload._formats.cached_file import CachedFile, in_parallel
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._memory.allocation import Allocation
-from shardload._memory.destinations import Destinations
-from shardload._native.objects import bytes_of
 from shardload._read.checkpoint import Checkpoint
 from shardload._read.head_start import HeadStartSource
 from shardload._read.options import LoadOptions
 from shardload._read.restarts import Restarts, doubting
 from shardload._snapshot import headers
 from shardload._snapshot.inventory import on_all_cores
+from shardload._snapshot.writing import Files
 from shardload._snapshot.zips import TorchZip
 from shardload._storage.store import NoChecksum
 from shardload._types.checksum import ObjectCheck, StoredChecksum
 from shardload._types.manifest import File, Manifest, Record, StoreTraits
-from shardload._types.work import Demand, ReadItem, Target
+from shardload._types.work import Demand, Target
 
 
-def copy(options: LoadOptions, source: HeadStartSource, files: Mapping[Path, File]) -> set[Path]:
-    """Fill these files, which exist. Returns those that no checksum covers."""
-    restarts, left, unverified = Restarts(options.config.retries), dict(files), set[Path]()
+class Copied(NamedTuple):
+    crc: int
+    is_verified: bool
+
+
+def copy(
+    options: LoadOptions, source: HeadStartSource, files: Mapping[Path, File]
+) -> dict[Path, Copied]:
+    """Fill these files, which exist."""
+    restarts, done = Restarts(options.config.retries), dict[Path, Copied]()
 
     def attempt() -> list[None]:
         builder = ManifestBuilder(source, restarts.reading(options.reading))
+        left = [path for path in files if path not in done]  # a restart is only for these
         with doubting(source):
             copies = in_parallel(
-                source, lambda pair: _Copy(builder, pair[0], *pair[1]), [*enumerate(left.items())]
+                source, lambda n: _Copy(builder, n, left[n], files[left[n]]), [*range(len(left))]
             )
         manifest = _manifest(options, source, copies)
         restarts.compare(restarts.retries, manifest)
-        _transfer(options, source, manifest, [each.path for each in copies])
+        into = Files(manifest.records, left)
+        if manifest.records:
+            _transfer(options, source, manifest, into)
 
         def finish(each: _Copy) -> None:
             with doubting(source):
                 each.check_the_rest()
-            del left[each.path]  # a restart is for the others
-            unverified.update([] if each.is_verifiable else [each.path])
+            done[each.path] = Copied(into.crc_of(each.path), each.is_verifiable)
 
         on_all_cores(finish, copies)
         return []
 
     list(restarts.repeat(attempt))
-    return unverified
+    return done
 
 
 class _Copy:
@@ -115,39 +123,11 @@ def _manifest(options: LoadOptions, source: HeadStartSource, copies: Sequence[_C
 
 
 def _transfer(
-    options: LoadOptions, source: HeadStartSource, manifest: Manifest, paths: list[Path]
+    options: LoadOptions, source: HeadStartSource, manifest: Manifest, into: Files
 ) -> None:
-    if not (records := manifest.records):
-        return
-    items = [ReadItem(n, 0, record.nbytes, 0, torch.uint8) for n, record in enumerate(records)]
-    allocation = Allocation(manifest, Demand([Target(torch.uint8, (0,))], items), [CPU])
-    allocation.destinations = _Files(allocation.targets, items, records, paths)
+    allocation = Allocation(manifest, Demand([Target(torch.uint8, (0,))], into.items), [CPU])
+    allocation.destinations = into
+    # `_Copy` sees to what those two would.
     options = replace(options, reading=replace(options.reading, thorough=False, required=False))
-    Checkpoint(options, Channel(), source, manifest).read(allocation, (), "cpu")
-
-
-class _Files(Destinations):
-    """A record's bytes go to the same offset in the copy of its file."""
-
-    def __init__(
-        self,
-        targets: Sequence[torch.Tensor],
-        items: Sequence[ReadItem],
-        records: Sequence[Record],
-        paths: Sequence[Path],
-    ) -> None:
-        super().__init__(targets, items)
-        self._records, self._paths = records, paths
-
-    def host_memory(self, item: ReadItem, start: int, stop: int) -> None:
-        return None
-
-    def place(self, item: ReadItem, data: torch.Tensor, start: int) -> None:
-        record, rest = self._records[item.record], bytes_of(data)
-        fd, at = os.open(self._paths[record.file], os.O_WRONLY), record.offset + start
-        try:
-            while rest:
-                count = os.pwrite(fd, rest, at)
-                rest, at = rest[count:], at + count
-        finally:
-            os.close(fd)
+    with into.syncing():
+        Checkpoint(options, Channel(), source, manifest).read(allocation, (), "cpu")

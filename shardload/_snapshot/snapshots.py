@@ -14,6 +14,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,7 @@ from shardload._snapshot.tree import Tree
 from shardload._storage import origin
 from shardload._storage.cache.folder import CacheFolder, Entry, Reservation
 from shardload._storage.location import Location
+from shardload._storage.source import Source
 from shardload._storage.store import version_of
 from shardload._types.manifest import File
 
@@ -73,6 +75,8 @@ def take(
         tree.require_inside(location.name, name)
     config = replace(options.config, cache_dir=None)  # or each byte would be kept twice
     with HeadStartSource(location, config) as source:
+        if not is_stand_in and not _copies_named(cache, _name_of(source)):
+            source.expect_load()
         files = tree.read(source, names)
         stand_ins = frozenset(n for n, f in files.items() if is_stand_in and is_stand_in(n, f.size))
         wanted = _Wanted(names, files, stand_ins, sorted({*placeholders} - files.keys()))
@@ -80,6 +84,16 @@ def take(
             path = _Maker(replace(options, config=config), source, cache, wanted).find_or_make()
     versions = {file.name: version_of(file) for file in files.values()}
     return Snapshot(path, replace(location, versions=versions), files, stand_ins)
+
+
+def _name_of(source: HeadStartSource) -> str:
+    """Some tools go by the folder's name."""
+    own = source.store.split(source.location.path.rstrip("/"))[1]
+    return re.sub(r"[^\w.@+-]", "_", own, flags=re.ASCII).lstrip(".")[:100] or "files"
+
+
+def _copies_named(cache: CacheFolder, name: str) -> list[Path]:
+    return list(cache.path.glob(f"{_KIND}-*/{_COPY}/{name}"))
 
 
 class _Wanted(NamedTuple):
@@ -95,9 +109,7 @@ class _Maker:
     ) -> None:
         self._options, self._source, self._cache, self._wanted = options, source, cache, wanted
         self._keys = {name: self._key_of(file) for name, file in wanted.files.items()}
-        # Some tools go by the folder's name.
-        own = source.store.split(options.location.path.rstrip("/"))[1]
-        self._name = re.sub(r"[^\w.@+-]", "_", own, flags=re.ASCII).lstrip(".")[:100] or "files"
+        self._name = _name_of(source)
 
     def _key_of(self, file: File) -> str:
         """With no version, nothing shows that a copy still holds, so none is ever found."""
@@ -120,11 +132,10 @@ class _Maker:
                     if not self._can_serve(path):
                         self._make(entry, path)
             undo.pop_all()
-        if earlier := _held.pop(entry.path, None):
-            earlier.close()
+        _release(entry.path)
         _held[entry.path] = entry
-        if len(_held) > _MOST_HELD:
-            _release_oldest()
+        for oldest in list(_held)[:-_MOST_HELD]:
+            _release(oldest)
         return path
 
     def _can_serve(self, path: Path) -> bool:
@@ -138,32 +149,48 @@ class _Maker:
 
     def _make(self, entry: Entry, path: Path) -> None:
         options, source = self._options, self._source
-        names, files, stand_ins, placeholders = self._wanted
-        work = entry.path / f"tmp-{uuid.uuid4().hex}"
+        _, files, stand_ins, placeholders = self._wanted
+        work = _new_work_folder(entry)
         try:
             whole = {name: key for name, key in self._keys.items() if name not in stand_ins}
             draft = Draft(work / self._name, files, whole, placeholders)
-            earlier = self._cache.path.glob(f"{_KIND}-*/{_COPY}/{self._name}")
-            draft.link(earlier, required=options.reading.required)
-            with self._reserve(sum(file.size for file in draft.missing.values())):
+            draft.link(_copies_named(self._cache, self._name), required=options.reading.required)
+            with self._reserve(sum(file.size for file in draft.missing.values())) as room:
+                if draft.allocate():
+                    room.close()  # or others would count those bytes twice
                 if stand_ins:
                     draft.add_stand_ins(options, source, stand_ins)
                 draft.copy(options, source)
-                draft.finish()
-            tree.require_same(options.location.name, files, tree.read(source, names))
+            with ThreadPoolExecutor(1, thread_name_prefix="shardload") as pool:
+                finished = pool.submit(draft.finish)
+                tree.require_same(options.location.name, files, self._files_now())
+                finished.result()
             self._publish(work, path)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
+    def _files_now(self) -> Tree:
+        location, names = self._options.location, self._wanted.names
+        if location.scheme not in ("hf", "http", "https"):
+            return tree.read(self._source, names)
+        # These keep each file's redirect, which would still lead to the old version.
+        with Source(location, self._options.config) as source:
+            return tree.read(source, names)
+
     def _reserve(self, nbytes: int) -> Reservation:
-        while (room := self._cache.reserve(nbytes)) is None:
-            if not _release_oldest():
-                raise LimitError(
-                    f"{self._options.location.name} needs {format_size(nbytes)}, and the cache in "
-                    f"{printable(str(self._cache.root))} has no room for that. Raise "
-                    "Config.cache_bytes, free some space, or set Config.cache_dir to a larger disk."
-                )
-        return room
+        """This process gives up its own earlier snapshots, but only if the cache is full."""
+        cache = self._cache
+        if nbytes <= (self._options.config.cache_bytes or shutil.disk_usage(cache.path).total):
+            own = [path for path in list(_held) if path.parent == cache.path]
+            while (room := cache.reserve(nbytes)) is None and own:
+                _release(own.pop(0))
+            if room:
+                return room
+        raise LimitError(
+            f"{self._options.location.name} needs {format_size(nbytes)}, and the cache in "
+            f"{printable(str(cache.root))} has no room for that. Raise Config.cache_bytes, free "
+            "some space, or set Config.cache_dir to a larger disk."
+        )
 
     def _publish(self, work: Path, path: Path) -> None:
         final, damaged = path.parent, work.with_name(f"{work.name}-damaged")
@@ -177,12 +204,13 @@ class _Maker:
         shutil.rmtree(damaged, ignore_errors=True)
 
 
-def _release_oldest() -> bool:
-    for path in list(_held):
-        if entry := _held.pop(path, None):
-            entry.close()
-            return True
-    return False
+def _new_work_folder(entry: Entry) -> Path:
+    return entry.path / f"tmp-{uuid.uuid4().hex}"
+
+
+def _release(path: Path) -> None:
+    if entry := _held.pop(path, None):
+        entry.close()
 
 
 @contextmanager
@@ -192,8 +220,9 @@ def _as_only_writer(entry: Entry, patience_s: float) -> Iterator[None]:
         beat = os.fstat(entry.fd).st_mtime_ns
         with entry.writing(max(patience_s, 5 * _HEARTBEAT_S)) as is_alone:
             if is_alone or beat == os.fstat(entry.fd).st_mtime_ns:
-                for left in entry.path.glob("tmp*") if is_alone else ():
-                    shutil.rmtree(left, ignore_errors=True)
+                for left in list(entry.path.glob("tmp*")) if is_alone else ():
+                    with suppress(OSError):  # in one step, so that nobody can publish half of it
+                        shutil.rmtree(left.rename(_new_work_folder(entry)))
                 with _heartbeat(entry):
                     yield
                 return

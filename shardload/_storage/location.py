@@ -38,7 +38,7 @@ class Location:
     handle: IO[bytes] | None = None
     origin: int = 0  # where the checkpoint starts in `handle`
     arrow_filesystem: Any = None
-    # If a snapshot stands in for it: the only files that may be read, and their versions, by name.
+    # If it was seen before, as by a snapshot: the only files that may be read, and their versions.
     versions: Mapping[str, str] | None = None
 
     @classmethod

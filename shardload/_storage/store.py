@@ -164,8 +164,8 @@ def require_version(file: File, versions: Mapping[str, str] | None) -> None:
     if versions is not None and versions.get(file.name) != version_of(file):
         how = "replaced" if file.name in versions else "added"
         raise SourceChangedError(
-            f"{file.name} was {how} after the snapshot that stands in for it was taken. Take the "
-            "snapshot again."
+            f"{file.name} was {how} after the snapshot that stands in for it, or during the load. "
+            "Load it again, from a new snapshot if you gave one."
         )
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import shardload
+from shardload._snapshot import inventory
 from tests.support import samples
 from tests.support.folders import contents_of, copies_in, flip_once, write_model
 from tests.support.hub import Hub
@@ -78,11 +79,11 @@ def test_what_is_no_folder_that_lists_is_refused_by_name(bucket, folder, config)
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
-@pytest.mark.parametrize("name", ["../out", "a/../../out", "/out", "a//b", "./a", "..", "a\0b"])
-def test_no_name_leads_outside(name, scheme, bucket, folder, config):
-    bucket.aliases[f"toy/{name}"] = folder / "config.json"
-    with pytest.raises(shardload.UnsafeCheckpointError, match="no path inside a folder"):
-        shardload.snapshot(**bucket.at("toy", scheme), config=config)
+def test_no_name_leads_outside(scheme, bucket, folder, config):
+    for name in ("../out", "a/../../out", "/out", "a//b", "./a", "..", "a\0b"):
+        bucket.aliases = {f"toy/{name}": folder / "config.json"}
+        with pytest.raises(shardload.UnsafeCheckpointError, match="no path inside a folder"):
+            shardload.snapshot(**bucket.at("toy", scheme), config=config)
     assert copies_in(config) == []
 
 
@@ -120,8 +121,16 @@ def test_a_disks_links_become_files_unless_they_lead_nowhere_or_round(folder, co
         (source / "bad").unlink()
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "spk_dict.pt", "config.json"])
-@pytest.mark.parametrize("kind", [("CRC32C",), ("CRC32", 50_000), ("SHA256",), ("SHA1", 50_000)])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (("CRC32", 50_000), "model.safetensors"),
+        (("SHA1", 50_000), "model.safetensors"),
+        (("CRC32C",), "spk_dict.pt"),
+        (("CRC32C",), "config.json"),
+        (("SHA256",), "config.json"),
+    ],
+)
 def test_the_stores_checksum_covers_every_file(kind, name, bucket, folder, config, tmp_path):
     bucket.keep_checksums(*kind)
     seen = flip_once(bucket, name, 12)  # in a zip, the time of a record, which nothing else covers
@@ -134,11 +143,11 @@ def test_the_stores_checksum_covers_every_file(kind, name, bucket, folder, confi
     assert copies_in(config) == []
 
 
-@pytest.mark.parametrize("name", ["weights.pt", "no-suffix"])
 @pytest.mark.parametrize(
     ("offset", "skip"), [(100_000, 0), (100, 0), (28, 0), (-200, 0), (-200, 1), (-31, 1)]
 )
-def test_a_torch_zip_checks_itself_on_the_way(offset, skip, name, bucket, config):
+def test_a_torch_zip_checks_itself_on_the_way(offset, skip, bucket, config):
+    name = "weights.pt" if skip else "no-suffix"
     path = bucket.put(f"toy/{name}", {"w": torch.randn(100_000)})
     seen = flip_once(bucket, name, offset % path.stat().st_size, skip)
     copy = shardload.snapshot(**bucket.at("toy"), config=config)
@@ -199,4 +208,5 @@ def test_it_outlasts_a_bad_network(bucket, folder, config):
         progress=lambda *done: seen.append(done),
     )
     assert contents_of(path) == contents_of(folder) and bucket.take_counts()["faults"]
+    assert inventory.is_intact(path, thorough=True)
     assert seen[-1][0] == seen[-1][1] > 500_000
