@@ -9,6 +9,8 @@ DEEPSPEED := deepspeed==0.20.3
 DEEPSPEED_VENV ?= $(VENV)-deepspeed
 VLLM := vllm==0.35.0 xgrammar==0.2.9
 VLLM_VENV ?= $(VENV)-vllm
+DIFFUSERS := diffusers==0.43.0 sentence-transformers==6.3.0
+DIFFUSERS_VENV ?= $(VENV)-diffusers
 # For `test-gpu`: the device, and the Python and platform of the machine that has it.
 DEVICE ?= cuda
 GPU_PYTHON ?= 3.12
@@ -21,8 +23,8 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-json paddle-protobuf
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
-.PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-gpu gpu-wheels
-.PHONY: lint bench fuzz mutate chaos
+.PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-diffusers test-gpu gpu-wheels
+.PHONY: lint bench fuzz mutate chaos cache-chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -47,6 +49,9 @@ test-deepspeed: $(DEEPSPEED_VENV)/.installed
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest hosts/vllm $(ARGS)
+
+test-diffusers: $(DIFFUSERS_VENV)/.installed
+	$(DIFFUSERS_VENV)/bin/python -m pytest hosts/diffusers $(ARGS)
 
 # In the Python that is there, which needs only torch. It installs nothing.
 test-gpu:
@@ -79,6 +84,9 @@ mutate: $(VENV)/.with-test
 chaos: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.chaos $(ARGS)
 
+cache-chaos: $(VENV)/.with-test
+	$(BIN)/python -m fuzz.cache $(ARGS)
+
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(TORCH)
@@ -105,6 +113,12 @@ $(OLDEST_VENV)/.installed: $(VENV)/.with-test
 $(DEEPSPEED_VENV)/.installed: $(VENV)/.with-test
 	$(BORROWING_VENV)
 	DS_ACCELERATOR=cpu $(@D)/bin/python -m pip install --quiet $(TORCH) $(DEEPSPEED)
+	touch $@
+
+# Apart, since only the recipes use them.
+$(DIFFUSERS_VENV)/.installed: $(VENV)/.with-test
+	$(BORROWING_VENV)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) $(DIFFUSERS)
 	touch $@
 
 # Apart, since vLLM needs an older Transformers.

@@ -42,6 +42,7 @@ def run(cluster, bucket, tmp_path):
         "AWS_ACCESS_KEY_ID": "manual-key",
         "AWS_SECRET_ACCESS_KEY": "manual-secret",
         "AWS_DEFAULT_REGION": "us-east-1",
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
         "STORAGE_EMULATOR_HOST": bucket.url,
     }
     # Workers do not inherit a driver's environment, so the job carries it.
@@ -93,7 +94,12 @@ def test_a_refresh_of_actors_reads_each_byte_once_and_survives_a_damaged_file(ru
     assert int(re.findall(r"read (\d+) bytes", said)[1]) <= size
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+# Those of serving.md need other packages: make test-diffusers runs them.
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if blocks(p, "python") and p.name != "serving.md"],
+    ids=lambda p: p.name,
+)
 def test_the_python_in_the_manual(page, run):
     assert "reached the end" in run(
         "-c", "\n".join([*blocks(page, "python"), "print('reached the end')"])
