@@ -137,7 +137,7 @@ class Sink:
         return ordered
 
     def commit_all(self, files: Sequence[Staged], replacing: Iterable[str] = ()) -> None:
-        """Commit in order, so an index goes last, and remove the files named in `replacing`.
+        """Commit files with their index, which is the last, and remove those named in `replacing`.
 
         After a failure, the old files are put back.
         """
@@ -147,7 +147,7 @@ class Sink:
             if len(files) == 1 and not others:
                 self.commit(*files[0])
             elif files:
-                Replacement(self._uploader, new).run(self.commit, others)
+                Replacement(self._uploader, new, others).run(self.commit)
         finally:
             for upload, _ in files:
                 self.abort(upload)

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,9 +57,14 @@ def test_a_disk_that_fills_keeps_the_old_file(sink, tmp_path, monkeypatch, call)
     assert (caught.value.errno, contents(tmp_path)) == (errno.ENOSPC, {"x": b"old"})
 
 
-def test_a_file_that_cannot_fit_is_refused_at_once(sink, tmp_path):
-    with pytest.raises(OSError, match=r"it needs .* free"):
-        sink.begin("x", 1 << 60)
+def test_files_that_cannot_fit_together_are_refused_at_once(tmp_path, monkeypatch):
+    disk = SimpleNamespace(f_blocks=100, f_bavail=100, f_bfree=100, f_frsize=4096)
+    monkeypatch.setattr(os, "statvfs", lambda _: disk)
+    with Sink(Location.of(tmp_path), Config()) as sink:
+        sink.stage("written", DATA * 100)
+        sink.begin("x", 300_000)
+        with pytest.raises(OSError, match=r"y cannot be written: the save needs .* are free"):
+            sink.begin("y", 300_000)
     assert not contents(tmp_path)
 
 

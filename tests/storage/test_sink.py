@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import fsspec
+import pyarrow.fs
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
@@ -19,6 +20,7 @@ from shardload import Config, LimitError, ShardloadError
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
 from shardload._storage.source import Interrupted
+from shardload._storage.uploads.replacement import Replacement
 from shardload._storage.uploads.s3 import S3Uploader
 from tests.support.bucket import Bucket
 from tests.support.sinks import DATA, Place, contents, write_all
@@ -167,7 +169,8 @@ def test_old_and_new_shards_never_show_together(place, monkeypatch):
         return run
 
     with place.sink() as sink:
-        monkeypatch.setattr(sink._uploader, "move", watched(sink._uploader.move))
+        start = sink._uploader.start_move
+        monkeypatch.setattr(sink._uploader, "start_move", lambda *paths: watched(start(*paths)))
         monkeypatch.setattr(sink, "commit", watched(sink.commit))
         replace_folder(sink)
     assert place.contents() == {"1": b"new", "2": b"new", "x.index.json": b"new", "theirs": b"kept"}
@@ -177,12 +180,15 @@ def test_old_and_new_shards_never_show_together(place, monkeypatch):
         assert len({data[:3] for data in shown.values()}) <= 1
 
 
-@pytest.mark.parametrize(("step", "at"), [("move", 0), ("move", 2), ("commit", 1), ("commit", 2)])
+@pytest.mark.parametrize(
+    ("step", "at"),
+    [("_start_leaving", 1), ("_leave", 0), ("_leave", 2), ("commit", 1), ("commit", 2)],
+)
 def test_a_folder_that_fails_is_put_back(place, monkeypatch, step, at):
     for name, data in OLD.items():
         place.bucket.put(name, data)
     with place.sink() as sink:
-        owner, calls = sink if step == "commit" else sink._uploader, iter(range(100))
+        owner, calls = sink if step == "commit" else Replacement, iter(range(100))
         real = getattr(owner, step)
 
         def failing(*arguments):
@@ -194,6 +200,35 @@ def test_a_folder_that_fails_is_put_back(place, monkeypatch, step, at):
         with pytest.raises(KeyboardInterrupt):
             replace_folder(sink)
     assert place.contents() == OLD
+
+
+@on("s3", "gs")
+def test_a_folder_stays_whole_while_it_is_copied_and_if_it_cannot_be_removed(place):
+    for name, data in OLD.items():
+        place.bucket.put(name, data)
+    seen = []
+
+    def fault(request):
+        if request.operation == "copy":
+            seen.append(all((place.bucket.folder / name).exists() for name in OLD))
+        return "deny" if (request.operation, request.key) == ("delete", "x.index.json") else None
+
+    place.bucket.writes.fault = fault
+    with place.sink() as sink, pytest.raises(PermissionError) as caught:
+        replace_folder(sink)
+    assert (place.contents(), set(seen)) == (OLD, {True})
+    assert not hasattr(caught.value, "__notes__")
+
+
+@on("s3", "gs")
+def test_the_copy_of_an_old_file_is_kept_while_its_removal_may_still_arrive(place):
+    for name, data in OLD.items():
+        place.bucket.put(name, data)
+    place.bucket.writes.fault = lambda r: (r.operation, r.key) == ("delete", "1") and "reset"
+    with place.sink(retries=1) as sink, pytest.raises(ShardloadError, match="gave up"):
+        replace_folder(sink)
+    assert sorted(place.contents().values()) == sorted([*OLD.values(), OLD["1"]])
+    assert OLD.items() <= place.contents().items()
 
 
 def test_a_new_folder_that_loses_a_race_removes_only_its_own(place):
@@ -211,7 +246,7 @@ def test_no_index_is_written_over_another_savers_shard(place, monkeypatch):
 
         def overtaken(upload, receipts):
             commit(upload, receipts)
-            if upload.name == "2":
+            if upload.name == "1":
                 place.bucket.put("1", b"from another")
 
         monkeypatch.setattr(sink, "commit", overtaken)
@@ -361,6 +396,29 @@ def test_a_store_that_cannot_move_is_refused_before_the_first_byte(place, monkey
     with place.sink() as sink, pytest.raises(ShardloadError, match="write, move and remove"):
         sink.begin("x", 1)
     assert place.contents() == {}
+
+
+@on("inplace")
+def test_a_store_that_renames_only_to_a_free_name(place, monkeypatch):
+    def rename(_, path, new_path):
+        Path(new_path).hardlink_to(path)
+        Path(path).unlink()
+
+    monkeypatch.setattr(InPlace, "mv", rename)
+    with place.sink() as sink:
+        sink.put("x", b"old")
+        sink.put("x", b"new", overwrite=True)
+    assert place.contents() == {"x": b"new"}
+
+
+def test_a_filesystem_that_only_pyarrow_can_reach():
+    fs = pyarrow.fs._MockFileSystem()
+    with Sink(Location("arrow", "run", arrow_filesystem=fs), Config()) as sink:
+        sink.put("a/x.gz", b"old")
+        sink.put("a/x.gz", DATA, overwrite=True)
+        sink.begin("a/y", 1)
+    [info] = fs.get_file_info(pyarrow.fs.FileSelector("run/a"))
+    assert fs.open_input_file(info.path).read() == DATA
 
 
 @on("inplace")

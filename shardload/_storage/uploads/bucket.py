@@ -1,6 +1,7 @@
 """What S3 and GCS have in common: a commit is one request, whose answer may be lost."""
 
 import base64
+from abc import abstractmethod
 from collections.abc import Callable
 
 from shardload._base.errors import ShardloadError
@@ -14,6 +15,13 @@ MARK = "shardload-upload"
 
 
 class BucketUploader(Uploader):
+    @abstractmethod
+    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
+        """Copy it. The rest is to remove it, unless it has been replaced since."""
+
+    def move(self, path: str, new_path: str) -> None:
+        self.start_move(path, new_path)()
+
     def require_key(self, path: str) -> None:
         if not path.partition("/")[2]:
             raise is_a_folder(self.name(path))
@@ -63,6 +71,13 @@ class BucketUploader(Uploader):
 
 def damaged_on_the_way() -> Transient:
     return Transient("the store got other bytes than those that were sent")
+
+
+def wrong_as_a_whole(name: str) -> ShardloadError:
+    return ShardloadError(
+        f"{name} was not written: the store's checksum of its parts differs from ours. "
+        "Save it again."
+    )
 
 
 def upload_is_gone(name: str) -> ShardloadError:

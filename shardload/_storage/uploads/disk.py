@@ -19,7 +19,8 @@ from shardload._types.upload import PartReceipt, Upload
 _MOST_VIEWS = os.sysconf("SC_IOV_MAX")
 _ZEROS = bytes(64 * KIB)
 _SAMPLE_BYTES = 16
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# From a folder that cannot be flushed: by its filesystem, or because we may only write to it.
+_UNFLUSHABLE = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EACCES}
 _ADVICE = {
     errno.ENOSPC: "Free some space, or save elsewhere.",
     errno.EDQUOT: "Free some of your quota, or save elsewhere.",
@@ -34,7 +35,8 @@ class DiskUploader(Uploader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._committed: dict[str, tuple[int, int]] = {}  # inode and mtime, by upload
+        self._committed: dict[str, tuple[int, int]] = {}  # by upload
+        self._begun: dict[str, int] = {}  # the size of each temporary file
 
     def resolve(self, path: str) -> str:
         return os.path.realpath(path)  # as with `open`, a link stays and its target changes
@@ -50,7 +52,8 @@ class DiskUploader(Uploader):
             old = self._replaced(path, upload.overwrite)
             temporary = self._temporary(path, upload)
             _make_folder(Path(temporary).parent)
-            _require_space(os.path.dirname(temporary), upload.parts.size)
+            self._begun[temporary] = upload.parts.size
+            _require_space(os.path.dirname(temporary), self._begun.copy())
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with _opened(temporary, flags, 0o600 if old else 0o666) as fd:
                 if old:
@@ -120,22 +123,25 @@ class DiskUploader(Uploader):
             if status.st_size != upload.parts.size:
                 raise self._not_shared(path, "the file that was begun has changed its size")
             _sync_folder(os.path.dirname(target))  # if this can fail, let it be before the rename
-            self._committed[upload.id] = status.st_ino, status.st_mtime_ns
+            self._committed[upload.id] = _stamp(status)
             if upload.overwrite:
                 os.replace(temporary, target)
             elif not _rename_unless_taken(temporary, target):
                 raise already_exists(self.name(path))
+        self._begun.pop(temporary, None)
+        with suppress(OSError):  # some mounts rename by copying
+            self._committed[upload.id] = _stamp(os.stat(target))
         with self._translating(path, "is in place, but may not outlast a crash"):
             _sync_folder(os.path.dirname(target))
 
     def wrote(self, path: str, upload: Upload) -> bool:
         with self._translating(path), suppress(FileNotFoundError):
-            status = os.stat(path)
-            return self._committed.get(upload.id) == (status.st_ino, status.st_mtime_ns)
+            return self._committed.get(upload.id) == _stamp(os.stat(path))
         return False
 
     def abort(self, path: str, upload: Upload) -> None:
-        if os.path.lexists(temporary := self._temporary(path, upload)):
+        self._begun.pop(temporary := self._temporary(path, upload), None)
+        if os.path.lexists(temporary):
             self.remove(temporary)
 
     def remove(self, path: str) -> None:
@@ -190,18 +196,28 @@ def _sync_folder(folder: str) -> None:
         with _opened(folder, os.O_RDONLY | os.O_DIRECTORY) as fd:
             os.fsync(fd)
     except OSError as error:
-        if error.errno not in {*_UNSUPPORTED, errno.EACCES}:  # a folder may be write-only
+        if error.errno not in _UNFLUSHABLE:
             raise
 
 
-def _require_space(folder: str, size: int) -> None:
+def _require_space(folder: str, sizes: dict[str, int]) -> None:
     try:
         disk = os.statvfs(folder)
     except OSError:
         return
     free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
-    if disk.f_blocks and size > free:  # some mounts give no figures
-        raise OSError(errno.ENOSPC, f"it needs {format_size(size)}, of {format_size(free)} free")
+    if not disk.f_blocks or (needed := sum(sizes.values())) <= free:  # some mounts give no figures
+        return
+    for path in sizes:
+        with suppress(OSError):
+            needed -= os.stat(path).st_blocks * 512  # what is written already
+    if needed > free:
+        cause = f"the save needs {format_size(needed)}, and {format_size(free)} are free"
+        raise OSError(errno.ENOSPC, cause)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns  # FUSE may give a file another inode at any time
 
 
 def _inherit(fd: int, old: os.stat_result) -> None:
@@ -244,10 +260,8 @@ def _rename_unless_taken(path: str, new_path: str) -> bool:
         # NFS says so too when it has repeated a request that worked.
         if not os.path.samestat(os.lstat(path), os.lstat(new_path)):
             return False
-    except OSError as error:
-        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EMLINK}:
-            raise
-        if os.path.lexists(new_path):  # with no hard links, a race cannot be told
+    except OSError:  # a filesystem has many ways to say that it has no hard links
+        if os.path.lexists(new_path):  # without them, a race cannot be told
             return False
         os.rename(path, new_path)
         return True

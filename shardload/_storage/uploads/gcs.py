@@ -5,7 +5,7 @@ Its multipart uploads take no condition, so they could not keep from replacing a
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,7 +16,6 @@ from yarl import URL
 
 from shardload._base.checksums import CRCS
 from shardload._base.config import GIB, MIB, Config
-from shardload._base.errors import ShardloadError
 from shardload._storage.backends.filesystem import FilesystemStore
 from shardload._storage.backends.gcs import TokenStore
 from shardload._storage.http.refusal import Refusal
@@ -29,6 +28,7 @@ from shardload._storage.uploads.bucket import (
     BucketUploader,
     damaged_on_the_way,
     upload_is_gone,
+    wrong_as_a_whole,
 )
 from shardload._storage.uploads.sequential import FilesystemUploader
 from shardload._storage.uploads.uploader import Uploader, already_exists, hidden
@@ -136,15 +136,13 @@ class GcsUploader(BucketUploader):
         if answer.status == 404:
             raise upload_is_gone(self.name(path))
         if _is_mismatch(answer):
-            raise ShardloadError(
-                f"{self.name(path)} was not written: the store's checksum of its parts differs "
-                "from ours. Save it again."
-            )
+            raise wrong_as_a_whole(self.name(path))
         raise self._failure(path, answer)
 
     def abort(self, path: str, upload: Upload) -> None:
         if upload.store_id:
-            self.each(self.remove, [piece for level in _levels(path, upload) for piece in level])
+            pieces = [piece for level in _levels(path, upload) for piece in level]
+            self.each(self.remove, pieces, threads=64)
 
     def _describe(self, path: str, expected: Sequence[int] = (404,)) -> dict[str, Any]:
         answer = self._call(path, "GET", self._url(path), expected)
@@ -161,7 +159,7 @@ class GcsUploader(BucketUploader):
         self.require_key(path)
         self._call(path, "DELETE", self._url(path), (404,))
 
-    def move(self, path: str, new_path: str) -> None:
+    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
         if not (old := self._describe(path)):
             raise not_found(self.name(path))
         if self.exists(new_path):
@@ -176,8 +174,10 @@ class GcsUploader(BucketUploader):
             new = self._describe(new_path)
             if any(new.get(field) != old.get(field) for field in ("size", "crc32c", "metadata")):
                 raise already_exists(self.name(new_path))
-        # If it has been replaced since, the new object is not ours to remove.
-        self._call(path, "DELETE", self._url(path), (404, 412), ifGenerationMatch=old["generation"])
+        return lambda: self._remove_version(path, old["generation"])
+
+    def _remove_version(self, path: str, generation: str) -> None:
+        self._call(path, "DELETE", self._url(path), (404, 412), ifGenerationMatch=generation)
 
     def _url(self, path: str) -> str:
         bucket, key = _split(path)

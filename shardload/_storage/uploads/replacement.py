@@ -1,16 +1,16 @@
 """Several files committed as one, on stores that can only commit one file at a time.
 
 The old files leave before the first new one shows, so a reader may find a file missing, but never
-old and new together. The index leaves first and comes last, also when the old files are put back.
+old and new together. An index leaves first and comes last, also when the old files are put back.
 """
 
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from shardload._storage.uploads.uploader import OLD_SUFFIX, Uploader, hidden
-from shardload._types.upload import PartReceipt, Upload
+from shardload._types.upload import PartReceipt, Staged, Upload
 
 log = logging.getLogger("shardload")
 
@@ -18,40 +18,60 @@ Commit = Callable[[Upload, Sequence[PartReceipt]], None]
 
 
 class Replacement:
-    def __init__(
-        self, uploader: Uploader, new: dict[str, tuple[Upload, Sequence[PartReceipt]]]
-    ) -> None:
-        """`new` is by path, with the index last."""
+    def __init__(self, uploader: Uploader, new: dict[str, Staged], others: Sequence[str]) -> None:
+        """`new` is by path, with the index last. `others` are old files that none replaces."""
         self._uploader, self._new = uploader, new
+        replaced = [uploader.resolve(path) for path, (upload, _) in new.items() if upload.overwrite]
+        self._old = list(dict.fromkeys([*replaced, *others]))
+        last = next(reversed(new))
+        self._indexes = {last, uploader.resolve(last)}
+        self._indexes |= {path for path in [*new, *self._old] if path.endswith(".index.json")}
         self._aside: dict[str, str] = {}  # where each old file is, or is on its way to
+        self._leaving: dict[str, Callable[[], None]] = {}  # how to end each move
+        self._gone: set[str] = set()
+        self._in_doubt: set[str] = set()  # a request that seemed to fail may still arrive
         self._tried: list[str] = []
 
-    def run(self, commit: Commit, others: Sequence[str]) -> None:
-        """`others` are old files that no new one replaces."""
-        uploader = self._uploader
-        replaced = [uploader.resolve(p) for p, (upload, _) in self._new.items() if upload.overwrite]
-        old = [*reversed(replaced), *others]
-        # An index of another name is among the others.
-        indexes = [path for at, path in enumerate(old) if not at or path.endswith(".index.json")]
-        try:
-            for path in indexes:
-                self._set_aside(path)
-            uploader.each(self._set_aside, [path for path in old if path not in indexes])
-            for path, (upload, receipts) in self._new.items():
-                if len(self._tried) == len(self._new) - 1:
-                    uploader.each(self._require_ours, self._tried)
-                self._tried.append(path)
-                # Whatever has the name by now is another saver's.
-                commit(replace(upload, overwrite=False), receipts)
-        except BaseException as error:
-            self._undo(indexes, error)
-            raise
-        uploader.each(self._discard, list(self._aside.values()))
+    def run(self, commit: Commit) -> None:
+        each = self._uploader.each
 
-    def _set_aside(self, path: str) -> None:
+        def add(path: str) -> None:
+            upload, receipts = self._new[path]
+            self._tried.append(path)
+            commit(replace(upload, overwrite=False), receipts)  # what is there now is another's
+
+        try:
+            each(self._start_leaving, self._old)  # the slow step, while the folder is still whole
+            for paths in self._indexes_first(self._leaving):
+                each(self._leave, paths)
+            indexes, shards = self._indexes_first(self._new)
+            each(add, shards)
+            each(self._require_ours, shards)
+            for path in indexes:
+                add(path)
+        except BaseException as error:
+            self._undo(error)
+            raise
+        each(self._discard, self._aside.values())
+
+    def _indexes_first(self, paths: Iterable[str]) -> tuple[list[str], list[str]]:
+        indexes = [path for path in paths if path in self._indexes]
+        return indexes, [path for path in paths if path not in self._indexes]
+
+    def _start_leaving(self, path: str) -> None:
         if self._uploader.exists(path):
             self._aside[path] = hidden(path, secrets.token_hex(8), OLD_SUFFIX)
-            self._uploader.move(path, self._aside[path])
+            self._leaving[path] = self._uploader.start_move(path, self._aside[path])
+
+    def _leave(self, path: str) -> None:
+        self._in_doubt.add(path)
+        try:
+            self._leaving[path]()
+        except PermissionError:
+            self._in_doubt.remove(path)
+            raise
+        self._gone.add(path)
+        self._in_doubt.remove(path)
 
     def _require_ours(self, path: str) -> None:
         try:
@@ -70,21 +90,29 @@ class Replacement:
         except Exception as error:
             log.warning("%s is left over, and can be removed: %s", self._uploader.name(path), error)
 
-    def _undo(self, indexes: list[str], error: BaseException) -> None:
-        uploader = self._uploader
+    def _undo(self, error: BaseException) -> None:
+        each = self._uploader.each
         try:
-            for path in reversed(self._tried):
-                if uploader.wrote(path, self._new[path][0]):
-                    uploader.remove(uploader.resolve(path))
-            uploader.each(self._put_back, [path for path in self._aside if path not in indexes])
-            for path in reversed(indexes):
-                self._put_back(path)
+            for paths in self._indexes_first(self._tried):
+                each(self._withdraw, paths)
+            for paths in reversed(self._indexes_first(self._aside)):
+                each(self._put_back, paths)
         except Exception as second:
+            kept = f" Old files that it lacks are in it, under names that end in {OLD_SUFFIX}."
             error.add_note(
-                f"The folder could not be put back as it was: {second} Its old files are kept in "
-                f"it, under hidden names that end in {OLD_SUFFIX}."
+                f"The folder could not be put back as it was: {second}{kept * bool(self._aside)}"
             )
 
+    def _withdraw(self, path: str) -> None:
+        if self._uploader.wrote(path, self._new[path][0]):
+            self._uploader.remove(self._uploader.resolve(path))
+
     def _put_back(self, path: str) -> None:
-        if path in self._aside and self._uploader.exists(self._aside[path]):
-            self._uploader.move(self._aside[path], path)
+        uploader, aside = self._uploader, self._aside[path]
+        if path in self._gone or not uploader.exists(path):
+            if uploader.exists(aside):
+                uploader.move(aside, path)
+        elif path not in self._in_doubt:
+            self._discard(aside)
+        elif uploader.exists(aside):
+            log.warning("%s is kept, in case the old file is still removed", uploader.name(aside))

@@ -8,7 +8,7 @@ import hashlib
 import html
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,6 @@ import s3fs
 
 from shardload._base.checksums import CRCS
 from shardload._base.config import GIB, MIB, Config
-from shardload._base.errors import ShardloadError
 from shardload._storage.backends.s3 import EXPIRED_CODES, EXPLAINED_CODES, S3fsStore, SignedS3Store
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Transport
@@ -30,6 +29,7 @@ from shardload._storage.uploads.bucket import (
     BucketUploader,
     damaged_on_the_way,
     upload_is_gone,
+    wrong_as_a_whole,
 )
 from shardload._storage.uploads.uploader import already_exists
 from shardload._types.upload import PartReceipt, Parts, Upload
@@ -91,8 +91,6 @@ class S3Uploader(BucketUploader):
         if not upload.overwrite and self.exists(path):
             raise already_exists(self.name(path))
         metadata = {**self._sdk.fs.s3_additional_kwargs.get("Metadata", {}), MARK: upload.id}
-        if not upload.parts.size:  # MinIO refuses the right CRC of no bytes
-            return self._begin_plainly(path, Metadata=metadata)
         begun = self._call(path, "create_multipart_upload", (400, 501), Metadata=metadata, **_CRC)
         if not isinstance(begun, Refusal):
             if begun.get("ChecksumAlgorithm") == _CRC["ChecksumAlgorithm"]:
@@ -151,8 +149,9 @@ class S3Uploader(BucketUploader):
         if check == "crc":
             for part, receipt in zip(parts, receipts, strict=True):
                 part["ChecksumCRC64NVME"] = self.encoded(receipt.crc)
-            whole |= {"ChecksumCRC64NVME": self.encoded(crc), "ChecksumType": "FULL_OBJECT"}
-            whole["MpuObjectSize"] = upload.parts.size
+            whole |= {"ChecksumType": "FULL_OBJECT", "MpuObjectSize": upload.parts.size}
+            if upload.parts.size:  # MinIO refuses the right CRC of no bytes
+                whole["ChecksumCRC64NVME"] = self.encoded(crc)
         if not upload.overwrite:
             if self.exists(path):  # for the stores that ignore the condition, or refuse it
                 raise already_exists(self.name(path))
@@ -174,10 +173,7 @@ class S3Uploader(BucketUploader):
                 "Look at what it holds now, and save again if you need to."
             )
         elif answer.code in _DAMAGE_CODES:
-            raise ShardloadError(
-                f"{self.name(path)} was not written: the store's checksum of its parts differs "
-                "from ours. Save it again."
-            )
+            raise wrong_as_a_whole(self.name(path))
         else:
             raise self._failure(path, answer)
 
@@ -199,12 +195,14 @@ class S3Uploader(BucketUploader):
         self.require_key(path)
         self._call(path, "delete_object", (404,))
 
-    def move(self, path: str, new_path: str) -> None:
+    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
         if isinstance(head := self._call(path, "head_object", (404,)), Refusal):
             raise not_found(self.name(path))
         self._copy(path, head, new_path)
-        # If it has been replaced since, the new object is not ours to remove.
-        removal = self._call(path, "delete_object", (400, 404, 412, 501), IfMatch=head["ETag"])
+        return lambda: self._remove_version(path, head["ETag"])
+
+    def _remove_version(self, path: str, etag: str) -> None:
+        removal = self._call(path, "delete_object", (400, 404, 412, 501), IfMatch=etag)
         if isinstance(removal, Refusal) and removal.status in (400, 501):
             self.remove(path)
 

@@ -13,6 +13,7 @@ from shardload._storage.backends.filesystem import FilesystemStore
 from shardload._storage.source import Source
 from shardload._storage.store import not_found
 from shardload._storage.uploads.uploader import (
+    OLD_SUFFIX,
     Uploader,
     already_exists,
     hidden,
@@ -105,10 +106,29 @@ class FilesystemUploader(_SequentialUploader):
             )
         if not upload.overwrite and self.exists(path):
             raise already_exists(self.name(path))
-        with self._translating(path):
-            self._move(temporary, path)
+        try:
+            with self._translating(path):
+                self._move(temporary, path)
+        except (ShardloadError, PermissionError):
+            if not (upload.overwrite and self.exists(path) and self.exists(temporary)):
+                raise
+            self._replace_in_two_steps(temporary, path, hidden(path, upload.id, OLD_SUFFIX))
         with suppress(Exception):
             self._committed[upload.id] = self._stat(path)
+
+    def _replace_in_two_steps(self, temporary: str, path: str, aside: str) -> None:
+        """For a store that, like SMB, renames only to a free name."""
+        self.move(path, aside)
+        try:
+            self.move(temporary, path)
+        except BaseException as error:
+            try:
+                self.move(aside, path)
+            except Exception:
+                error.add_note(f"The old file is kept as {self.name(aside)}.")
+            raise
+        with suppress(Exception):
+            self.remove(aside)
 
     def _stat(self, path: str) -> File | None:
         try:
