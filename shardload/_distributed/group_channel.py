@@ -212,10 +212,13 @@ class GroupChannel(Channel):
 
     def _await(self, own: links.Links, work: Any) -> None:
         """In gloo's broadcast, a rank would wait until the timeout for one that has given up."""
-        while self._is_gloo and not work.is_completed():
+        while self._is_gloo:
             with contextlib.suppress(RuntimeError):  # its own error is raised again below
                 work.wait(_WATCH_EVERY)
-            if not work.is_completed() and own.is_hung_up():
+                return
+            if work.is_completed():
+                break
+            if own.is_hung_up():
                 raise ConnectionError("the connection was closed")
         work.wait()
 
