@@ -1,6 +1,7 @@
 """Four gloo ranks load one warm file together, against the time of only moving its bytes."""
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from zlib_ng import zlib_ng
 
 import shardload
-from benchmarks.measuring import FreshProcess, measure, take_turns
+from benchmarks.measuring import FreshProcess, measure, take_turns, warm_memory
 from benchmarks.sections import Section
 
 BARE, DDP = "bare broadcasts", "shardload load_into, DDP"
@@ -29,7 +30,7 @@ def _join(rank, size, rendezvous, source):
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
     memory = mmap.mmap(-1, source.size, mmap.MAP_PRIVATE | mmap.MAP_ANON)
     memory.madvise(mmap.MADV_HUGEPAGE)
-    _kept.update(memory=memory, saved=torch.load(source.uri, mmap=True))
+    _kept.update(memory=memory, saved=torch.load(source.uri, mmap=True), since=time.monotonic())
 
 
 def _blocks():
@@ -120,6 +121,8 @@ CONTENDERS = {
 def _trial(label, source):
     call, is_right = CONTENDERS[label](source)
     torch.frombuffer(_kept["memory"], dtype=torch.uint8).zero_()
+    ctypes.CDLL(None).malloc_trim(0)  # or the buffers of earlier trials would be free of charge
+    warm_memory(source.size // 4, _kept["since"])
     dist.barrier()
     before = time.thread_time()
     result, figures = measure(call)

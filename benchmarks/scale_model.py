@@ -14,6 +14,7 @@ from benchmarks.checkpoints import transformer_shapes
 from shardload._base.pausing import gc_paused
 from shardload._demo.store import BYTES_PER_S, LATENCY_S
 from shardload._exchange.messages import Traffic
+from shardload._exchange.replicas import Replicas
 from shardload._formats.naming import name_tensors
 from shardload._planning import tuning
 from shardload._planning.fragments import fragments_for, packed_offsets, ranges_in
@@ -32,9 +33,8 @@ from shardload._types.work import Demand, NodeInfo
 RANKS_PER_NODE, CORES_PER_NODE = 8, 96
 NODE_BYTES_PER_S = 100e9 / 8
 BUCKET_BYTES_PER_S, BUCKET_REQUESTS_PER_S = 200e9, 5500
-# A rank packs, checks and places what it exchanges at this rate, and waits so long for each call.
-EXCHANGE_BYTES_PER_S, COLLECTIVE_S = 1e9, 0.010
-COLLECTIVES_PER_LOAD, COLLECTIVES_PER_ROUND = 50, 3
+COLLECTIVE_S = 0.010
+COLLECTIVES_PER_LOAD, COLLECTIVES_PER_WINDOW, COLLECTIVES_PER_ROUND = 50, 1, 2
 
 CONFIG = shardload.Config()
 
@@ -79,8 +79,14 @@ def _items_of_mesh(inner, selected, size, rank):
     return demand.items
 
 
+def _items_of_replicas(shards, selected, size, rank):
+    """Under HSDP, with neighbouring ranks sharing a model. With one shard, that is DDP."""
+    return _items_of_mesh(1, selected, shards, rank % shards)
+
+
 def _fragments(items, strategy):
-    is_striped = strategy.is_striped(ranges_of(items))
+    ranges, replicated = ranges_of(items), strategy.stripes.replicated
+    is_striped = strategy.is_striped(ranges) & ~np.isin(ranges[:, 0], replicated[:, 0])
     return fragments_for(
         [i for i, s in zip(items, is_striped, strict=True) if s], strategy.stripes
     )[1]
@@ -94,10 +100,15 @@ def _plan_one_rank(selected, items_of, nodes, census, owed):
     strategy = ReadStrategy(table, census, size, CONFIG.staging_bytes)
     due, stripes = _fragments(items, strategy), strategy.stripes
     stripe_of, striped = stripes.to_read(ranges_in(owed))
-    own, concurrency = stripe_of % size == 0, tuning.concurrencies(selected.manifest, nodes, CONFIG)
+    own, concurrency = (
+        stripe_of % size == 0,
+        tuning.concurrencies(selected.manifest.store, nodes, CONFIG),
+    )
     planner = RequestPlanner(selected.manifest, CONFIG, concurrency[0])
     planner.plan(strategy.direct(wanted), stripes, stripe_of[own], striped[own])
+    replicas = Replicas(stripes, stripes.replicated)
     for window in range(stripes.windows):
+        list(replicas.broadcasts(window, in_place=True))
         for fragments in (due, owed):
             Traffic(fragments[fragments["window"] == window], 0, size).round(
                 0, 1, stripes.round_bytes
@@ -129,11 +140,12 @@ def _connection_seconds(requests, concurrency):
     return seconds(requests.direct, concurrency) + max(sum(windows[::2]), sum(windows[1::2]))
 
 
-def _row(selected, layout, size, items_of):
+def _row(selected, rates, layout, size, items_of, period=None):
+    """Ranks that are `period` apart want the same."""
     manifest, items_of = selected.manifest, partial(items_of, selected, size)
     nodes = [NodeInfo(str(rank // RANKS_PER_NODE), CORES_PER_NODE) for rank in range(size)]
     with gc_paused():
-        everyone = [items_of(rank) for rank in range(size)]
+        everyone = [items_of(rank) for rank in range(period or size)] * (size // (period or size))
     wanted, table = [merged(ranges_of(items)) for items in everyone], RecordTable(manifest)
     census = Census.of_ranks(table, wanted, (), len(wanted), CONFIG)
     strategy = ReadStrategy(table, census, size, CONFIG.staging_bytes)
@@ -154,7 +166,7 @@ def _row(selected, layout, size, items_of):
     loads = np.array([sum(read.stop - read.start for read in plan.all) for plan in plans])
     requests, concurrencies = (
         sum(len(p.all) for p in plans),
-        tuning.concurrencies(manifest, nodes, CONFIG),
+        tuning.concurrencies(manifest.store, nodes, CONFIG),
     )
     bounds = {
         "connections": max(map(_connection_seconds, plans, concurrencies)),
@@ -162,7 +174,9 @@ def _row(selected, layout, size, items_of):
         "bucket bandwidth": loads.sum() / BUCKET_BYTES_PER_S,
         "bucket requests": requests / BUCKET_REQUESTS_PER_S,
     }
-    limit, exchange_s = max(bounds, key=bounds.get), _exchange_seconds(traffic, strategy.stripes)
+    limit, stripes = max(bounds, key=bounds.get), strategy.stripes
+    exchange_s = _exchange_seconds(traffic, stripes, *rates)
+    rate = f"{rates[not stripes.are_all_replicated] / 1e9:.1f} GB/s" if stripes.windows else "-"
     dry_run = "-"
     if layout in ("records", "rows"):
         began = time.perf_counter()
@@ -176,29 +190,32 @@ def _row(selected, layout, size, items_of):
         "`plan` (measured)": dry_run,
         "Reading": f"{bounds[limit]:.1f} s",
         "Limited by": limit,
+        "Exchange rate (measured)": rate,
         "Exchange": f"{exchange_s:.1f} s",
         "Whole load": f"{planning_s + bounds[limit] + exchange_s:.1f} s",
     }
 
 
-def _exchange_seconds(traffic, stripes):
+def _exchange_seconds(traffic, stripes, broadcast_rate, all_to_all_rate):
     """Each window takes as long as its busiest rank and node. None of it overlaps with reading."""
     by_rank = traffic.max((0, 2), initial=0)
     by_node = np.add.reduceat(traffic, range(0, stripes.world_size, RANKS_PER_NODE), axis=2)
-    calls = (
-        COLLECTIVES_PER_LOAD + COLLECTIVES_PER_ROUND * np.ceil(by_rank / stripes.round_bytes).sum()
-    )
-    moving = (
-        by_rank.sum() / EXCHANGE_BYTES_PER_S
-        + by_node.max((0, 2), initial=0).sum() / NODE_BYTES_PER_S
-    )
-    return moving + calls * COLLECTIVE_S
+    replicated = int(np.diff(stripes.replicated[:, 1:]).sum())  # which enters each node once
+    rounds = np.ceil(by_rank / stripes.round_bytes).sum() + replicated / (2 * stripes.round_bytes)
+    calls = COLLECTIVES_PER_WINDOW * stripes.windows + COLLECTIVES_PER_ROUND * rounds
+    in_ranks = by_rank.sum() / all_to_all_rate + replicated / broadcast_rate
+    on_network = (by_node.max((0, 2), initial=0).sum() + replicated) / NODE_BYTES_PER_S
+    return in_ranks + on_network + (COLLECTIVES_PER_LOAD + calls) * COLLECTIVE_S
 
 
-def rows():
-    selected = _selected()
+def rows(broadcast_rate, all_to_all_rate):
+    """Each rate is the bytes that a rank gets in a second."""
+    row = partial(_row, _selected(), (broadcast_rate, all_to_all_rate))
     for split in ("records", "rows"):
         for size in (64, 1024):
-            yield _row(selected, split, size, partial(_items_of_split, split))
-    yield _row(selected, "FSDP2", 1024, partial(_items_of_mesh, 1))
-    yield _row(selected, "FSDP2 over TP 8", 1024, partial(_items_of_mesh, 8))
+            yield row(split, size, partial(_items_of_split, split))
+    yield row("FSDP2", 1024, partial(_items_of_mesh, 1))
+    yield row("FSDP2 over TP 8", 1024, partial(_items_of_mesh, 8))
+    yield row("HSDP, 8 replicas", 1024, partial(_items_of_replicas, 128), period=128)
+    for size in (64, 1024):
+        yield row("DDP", size, partial(_items_of_replicas, 1), period=1)

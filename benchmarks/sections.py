@@ -30,9 +30,9 @@ def find():
 
 
 def _scale_model(stage, repeats):
-    from benchmarks import scale_model
+    from benchmarks import replicas, scale_model
 
-    return list(scale_model.rows())
+    return list(scale_model.rows(*replicas.exchange_rates(stage, repeats)))
 
 
 SECTIONS = [
