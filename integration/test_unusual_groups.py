@@ -30,6 +30,7 @@ def test_a_group_written_in_python_loads(path):
 
         def as_rank(rank):
             dist.init_process_group("threaded", rank=rank, world_size=2, store=store)
+            assert shardload.load_shard(path, split="replicate")["b"].tolist() == [*range(5)]
             return list(shardload.load_shard(path))
 
         dist.destroy_process_group()

@@ -41,7 +41,7 @@ class Lane:
         """It grows to the largest round, since fresh memory for each costs more than the copy."""
         if self._on_host is None or len(self._on_host) < nbytes:
             self._on_host = None
-            self._on_host = Buffer.of_size(nbytes, self.pinned_for).tensor
+            self._on_host = Buffer.of_size(_roomy(nbytes), self.pinned_for).tensor
         return self._on_host[:nbytes]
 
     def buffer(self, nbytes: int) -> torch.Tensor:
@@ -50,7 +50,8 @@ class Lane:
             return self.host_buffer(nbytes)
         if self._on_device is None or len(self._on_device) < nbytes:
             self._on_device = None
-            self._on_device = torch.empty(nbytes, dtype=torch.uint8, device=self._uploads.device)
+            device = self._uploads.device
+            self._on_device = torch.empty(_roomy(nbytes), dtype=torch.uint8, device=device)
             self._uploads.follow_caller()
         return self._on_device[:nbytes]
 
@@ -97,3 +98,8 @@ class Lanes:
     def close(self) -> None:
         self._other.close()
         self.current.close()
+
+
+def _roomy(nbytes: int) -> int:
+    """Up to an eighth more, so that rounds of about the same size fit one buffer."""
+    return nbytes + -nbytes % (1 << max(0, nbytes.bit_length() - 4))
