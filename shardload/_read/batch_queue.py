@@ -1,6 +1,5 @@
 """The batches of a stream: as many in flight as the budget allows, each checked as it ends."""
 
-import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
@@ -27,9 +26,6 @@ Named = tuple[str, torch.Tensor]
 
 # A disk has little latency to hide, and each page that is used again need not be zeroed.
 _MOST_AHEAD_ON_DISK = 192 * MIB
-# Used pages take memory while they wait for their read, as new ones do not. So while the store is
-# the slower side, the queue holds only the half of the budget that is being read, and two batches.
-_SHARE_WHILE_BEHIND = 3 / 4
 
 
 class _Batch(NamedTuple):
@@ -59,12 +55,17 @@ class BatchQueue:
             self._budget = self._budget * channel.size // (channel.size + 2)
         nodes = [info.node for info in selected.tensors.values()]
         self._resolver = checkpoint.resolver(nodes).snapshot(self._manifest.globals)
-        self._most_ahead = _MOST_AHEAD_ON_DISK if self._manifest.store.is_local else math.inf
         shares, divided = batches_of(selected, self._budget, in_order=in_order)
         sizes = [sum(target.nbytes for target in share.demand.targets) for share in shares]
         self._unstarted_bytes = sum(sizes)
-        self._pool = PagePool(min(sum(sizes), max(sizes, default=0) + 2 * self._budget))
-        session.callback(self._pool.close)
+        # A used page takes memory while it waits for its read, as a new one does not. So a bucket,
+        # whose queue must be long, gets new pages.
+        self._most_ahead = self._budget
+        self._pool: PagePool | None = None
+        if self._manifest.store.is_local:
+            self._most_ahead = min(self._budget, _MOST_AHEAD_ON_DISK)
+            self._pool = PagePool(min(sum(sizes), max(sizes, default=0) + 2 * self._budget))
+            session.callback(self._pool.close)
         self._waiting, self._flying = deque(zip(shares, sizes, strict=True)), deque[_Batch]()
         self._skipped, self._last_bytes = selected.skipped | divided, 0
         self._room = 0
@@ -78,7 +79,7 @@ class BatchQueue:
         session.progress.total = int((wanted[:, 2] - wanted[:, 1]).sum())
         session.progress.total += sum(records[index].nbytes for index in checkable)
         self._checked = self._check_ahead(checkable, shares) if checkable else {}
-        self._fill_up(self._budget)
+        self._fill_up()
 
     @property
     def has_more(self) -> bool:
@@ -86,36 +87,31 @@ class BatchQueue:
 
     def take(self) -> deque[Named]:
         """The next batch, once it has passed validation."""
-        budget = int(self._budget * (_SHARE_WHILE_BEHIND if self._is_store_behind() else 1))
-        self._fill_up(budget)
+        self._fill_up()
         share, self._last_bytes, allocation, transfer = self._flying.popleft()
         self._session.finish(transfer, is_last=not self.has_more)
         apply_scales(allocation.demand.items, allocation.targets)
         builder = Builder(self._resolver, share.slots, allocation.targets, self._device)
         built = builder.build([info.node for info in share.tensors])
-        self._limit_idle_memory(budget)
+        self._limit_idle_memory()
         return deque(zip((info.name for info in share.tensors), built, strict=True))
 
-    def _fill_up(self, budget: int) -> None:
+    def _fill_up(self) -> None:
         """The largest batch comes on top of the budget. The consumer may still hold the last."""
         sizes = [self._last_bytes, *(batch.nbytes for batch in self._flying)]
         while self._waiting:
             sizes.append(self._waiting[0][1])
-            if self._flying and sum(sizes) - max(sizes) > min(budget, self._most_ahead):
+            if self._flying and sum(sizes) - max(sizes) > self._most_ahead:
                 break
             self._flying.append(self._start(*self._waiting.popleft()))
             self._unstarted_bytes -= sizes[-1]
-        self._limit_idle_memory(budget)
+        self._limit_idle_memory()
 
-    def _is_store_behind(self) -> bool:
-        """Never in a group, whose ranks might not agree."""
-        arrivals = self._flying[0].transfer.arrivals if self._flying else []
-        return self._channel.size == 1 and not all(arrival.done() for arrival in arrivals)
-
-    def _limit_idle_memory(self, budget: int) -> None:
+    def _limit_idle_memory(self) -> None:
         """Keep only what the batches to come can use."""
-        flying = sum(batch.nbytes for batch in self._flying)
-        self._pool.keep_at_most(min(self._unstarted_bytes, budget - flying))
+        if self._pool:
+            flying = sum(batch.nbytes for batch in self._flying)
+            self._pool.keep_at_most(min(self._unstarted_bytes, self._budget - flying))
 
     def _start(self, share: Share, nbytes: int) -> _Batch:
         allocation = self._allocate(share, nbytes)
