@@ -17,6 +17,7 @@ from shardload._base.errors import (
 )
 
 if TYPE_CHECKING:
+    from shardload._api.async_save import async_save
     from shardload._api.diff import DiffResult, TensorDiff, diff
     from shardload._api.export import ExportResult, export
     from shardload._api.inspect import inspect, plan
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from shardload._api.load_distributed import load_distributed
     from shardload._api.load_into import load_into
     from shardload._api.load_shard import load_shard
+    from shardload._api.save import save
     from shardload._api.snapshot import snapshot
     from shardload._api.stream import TensorStream, stream
     from shardload._api.verify import verify
@@ -62,6 +64,7 @@ __all__ = [
     "UnsupportedFormatError",
     "ValueDiff",
     "WorldError",
+    "async_save",
     "diff",
     "export",
     "inspect",
@@ -70,6 +73,7 @@ __all__ = [
     "load_into",
     "load_shard",
     "plan",
+    "save",
     "snapshot",
     "stream",
     "verify",
@@ -92,6 +96,7 @@ _HOMES = {
     "TensorInfo": "_types.manifest",
     "TensorStream": "_api.stream",
     "ValueDiff": "_diff.block_diff",
+    "async_save": "_api.async_save",
     "diff": "_api.diff",
     "export": "_api.export",
     "inspect": "_api.inspect",
@@ -100,6 +105,7 @@ _HOMES = {
     "load_into": "_api.load_into",
     "load_shard": "_api.load_shard",
     "plan": "_api.inspect",
+    "save": "_api.save",
     "snapshot": "_api.snapshot",
     "stream": "_api.stream",
     "verify": "_api.verify",

@@ -1,6 +1,8 @@
 """Every private torch name that shardload uses. tests/base/test_torch_internals.py guards them."""
 
 import copy
+import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -254,3 +256,30 @@ def gloo_group_on(host: str, store: Any, rank: int, size: int, timeout: Any) -> 
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
     return gloo(store, rank, size, options)
+
+
+def untyped_storage(storage: Any) -> torch.UntypedStorage:
+    """Of a typed one too, without the warning that those are deprecated."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """What `torch.save` tells shared storages by."""
+    return tensor.untyped_storage()._cdata
+
+
+def as_saved_parameter(data: object, requires_grad: bool) -> tuple[Any, tuple[Any, ...]]:
+    """How a `Parameter` is pickled, with `data` in place of its tensor."""
+    return torch._utils._rebuild_parameter, (data, requires_grad, OrderedDict())
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is FSDP1's `ShardedTensor`."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor.api")
+    return module is not None and isinstance(value, module.ShardedTensorBase)
+
+
+def arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a collective that may still be running, or else `tensor` itself."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return tensor.wait() if module and isinstance(tensor, module.AsyncCollectiveTensor) else tensor

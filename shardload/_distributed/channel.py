@@ -55,6 +55,10 @@ class Channel:
     def xor(self, values: Array) -> Array:
         return values
 
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """All ranks' values as one. `combine` gets the lower ranks' first, and may change it."""
+        return value
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
         return [value]

@@ -73,6 +73,10 @@ class GroupChannel(Channel):
         self._is_gloo = torch_internals.is_gloo(group, device)
 
     @property
+    def path(self) -> ControlPath:
+        return self._path
+
+    @property
     def is_cut_off(self) -> bool:
         return self._path.loss is not None
 
@@ -113,6 +117,9 @@ class GroupChannel(Channel):
 
     def xor(self, values: Array) -> Array:
         return self._step("xor", values, numpy.bitwise_xor)
+
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        return self._step("reduce", value, combine)
 
     def gather(self, value: T) -> list[T]:
         found = self._step("gather", [self._pickled(value)], operator.add)

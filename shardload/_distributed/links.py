@@ -84,7 +84,7 @@ def connect(
         unless_used.callback(links.close)
         server = None
         with contextlib.suppress(OSError, ValueError):  # the others then cannot reach this rank
-            server = listening.enter_context(_listen(host or _own_address(), size))
+            server = listening.enter_context(_listen(host or own_address(), size))
             table[rank] = numpy.frombuffer(_address_of(server, token), numpy.int64)
         table, is_cut_off = add_up(table), True
         with contextlib.suppress(OSError, OverflowError):
@@ -135,18 +135,15 @@ class SocketLinks:
                 if hmac.compare_digest(shown, token) and peer in awaited:
                     self._sockets[peer] = caller.dup()
         for link in self._sockets.values():
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option in _KEEPALIVE.keys() & vars(socket).keys():
-                link.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+            tune(link)
 
     def send(self, peer: int, message: bytes | bytearray) -> None:
-        self._link(peer).sendall(_sealed(_LENGTH.pack(len(message))) + _sealed(message))
+        self._link(peer).sendall(sealed(_LENGTH.pack(len(message))) + sealed(message))
 
     def receive(self, peer: int) -> bytearray:
         link = self._link(peer)
-        [nbytes] = _LENGTH.unpack(_unsealed(_receive_exactly(link, _sealed_size(_LENGTH.size))))
-        return _unsealed(_receive_exactly(link, _sealed_size(nbytes)))
+        [nbytes] = _LENGTH.unpack(unsealed(_receive_exactly(link, sealed_size(_LENGTH.size))))
+        return unsealed(_receive_exactly(link, sealed_size(nbytes)))
 
     def _link(self, peer: int) -> socket.socket:
         if (link := self._sockets[peer]).gettimeout() != self.timeout_s:
@@ -185,7 +182,7 @@ class StoreLinks:
     def send(self, peer: int, message: bytes | bytearray) -> None:
         # A value that is not full is the last.
         for at in range(0, len(message) + 1, _LARGEST_VALUE):
-            self._store.set(self._key(self._rank, peer), _sealed(message[at : at + _LARGEST_VALUE]))
+            self._store.set(self._key(self._rank, peer), sealed(message[at : at + _LARGEST_VALUE]))
             self._counts[self._rank, peer] += 1
 
     def receive(self, peer: int) -> bytearray:
@@ -197,7 +194,7 @@ class StoreLinks:
                 raise ConnectionError(f"rank {peer} hung up")
             self._store.delete_key(key)
             self._counts[peer, self._rank] += 1
-            message += (part := _unsealed(bytearray(value)))
+            message += (part := unsealed(bytearray(value)))
             if len(part) < _LARGEST_VALUE:
                 return message
 
@@ -213,16 +210,23 @@ class StoreLinks:
         pass
 
 
-def _sealed_size(nbytes: int) -> int:
+def tune(link: socket.socket) -> None:
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in _KEEPALIVE.keys() & vars(socket).keys():
+        link.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+
+
+def sealed_size(nbytes: int) -> int:
     return (nbytes + _CRC.size) * (2 if nbytes <= _LONGEST_SENT_TWICE else 1)
 
 
-def _sealed(data: bytes | bytearray) -> bytes:
+def sealed(data: bytes | bytearray) -> bytes:
     copy = data, _CRC.pack(zlib_ng.crc32(data))
     return b"".join(copy * (2 if len(data) <= _LONGEST_SENT_TWICE else 1))
 
 
-def _unsealed(data: bytearray) -> bytearray:
+def unsealed(data: bytearray) -> bytearray:
     half = len(data) // 2
     halves = [data[:half], data[half:]] if half <= _LONGEST_SENT_TWICE + _CRC.size else []
     for copy in (*halves, data):
@@ -242,7 +246,7 @@ def _receive_exactly(link: socket.socket, nbytes: int) -> bytearray:
     return data
 
 
-def _own_address() -> str:
+def own_address() -> str:
     """That of gloo's interface if one is named, or else the one that leads to the group's host."""
     if named := os.environ.get("GLOO_SOCKET_IFNAME"):
         found = psutil.net_if_addrs().get(named.partition(",")[0], [])

@@ -30,6 +30,7 @@ class RankReport:
     place_s: float
     exchange_s: float
     bytes_from_cache: int = 0
+    bytes_written: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Report:
     `checked_with` names the checksums that matched, and whose they are.
     `unchecked` says, in sentences, what was not checked. Only "verified" can go without one.
     `bytes_from_cache` is the part of `bytes_read` that the disk cache gave, and not the store.
+    Of a save, `checksum` is "written", and `bytes_written` is what the ranks sent to the store.
     """
 
     uri: str
@@ -57,6 +59,10 @@ class Report:
     def bytes_from_cache(self) -> int:
         return sum(rank.bytes_from_cache for rank in self.ranks)
 
+    @property
+    def bytes_written(self) -> int:
+        return sum(rank.bytes_written for rank in self.ranks)
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values."""
         totals = ("uri", "checksum", "bytes_read", "requests", "retries", "seconds")
@@ -64,6 +70,7 @@ class Report:
             "format_version": _FORMAT_VERSION,
             **{name: getattr(self, name) for name in totals},
             "bytes_from_cache": self.bytes_from_cache,
+            "bytes_written": self.bytes_written,
             "checked_with": list(self.checked_with),
             "unchecked": list(self.unchecked),
             "ranks": [asdict(rank) for rank in self.ranks],
@@ -97,17 +104,18 @@ class Report:
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __str__(self) -> str:
-        rows = [("rank", "node", "device", "read", "requests", "retries", "seconds", "MB/s")]
+        moved = "written" if self.checksum == "written" else "read"
+        rows = [("rank", "node", "device", moved, "requests", "retries", "seconds", "MB/s")]
         rows += (
             (
-                *(str(r.rank), r.node, r.device, format_size(r.bytes_read)),
+                *(str(r.rank), r.node, r.device, format_size(_moved(r))),
                 *(str(r.requests), str(r.retries), f"{r.seconds:.2f}", _rate(r)),
             )
             for r in self.ranks
         )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         headline = (
-            f"{self.uri}: {format_size(self.bytes_read)} in {self.seconds:.2f} s "
+            f"{self.uri}: {format_size(_moved(self))} in {self.seconds:.2f} s "
             f"({_rate(self)} MB/s), {self.requests} requests, {self.retries} retries, "
             f"checksum {self.checksum}"
         )
@@ -119,8 +127,12 @@ class Report:
         return "\n".join([headline, *table, slowest, *(f"unchecked: {s}" for s in self.unchecked)])
 
 
+def _moved(work: Report | RankReport) -> int:
+    return work.bytes_read + work.bytes_written
+
+
 def _rate(work: Report | RankReport) -> str:
-    return f"{work.bytes_read / max(work.seconds, 1e-9) / 1e6:.0f}"
+    return f"{_moved(work) / max(work.seconds, 1e-9) / 1e6:.0f}"
 
 
 def _slowest(rank: RankReport) -> str:

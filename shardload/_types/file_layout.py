@@ -12,7 +12,6 @@ class Extent(NamedTuple):
     key: Key
     start: int
     nbytes: int
-    rank: int | None = None  # whose values, if ranks differ; by default the lowest that has it
 
 
 class Gap(NamedTuple):

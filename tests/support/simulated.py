@@ -119,7 +119,8 @@ def outcomes_of_ranks(size, function):
     ):
         futures = [pool.submit(function, group) for group in groups]
         outcomes = [future.exception() or future.result() for future in futures]
-    for path in filter(None, map(process_groups._paths.get, groups)):
+    kept = process_groups._paths, process_groups._saving_paths
+    for path in filter(None, (paths.get(group) for paths in kept for group in groups)):
         path.close()
         path.thread.close()
     return outcomes

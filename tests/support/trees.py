@@ -34,6 +34,10 @@ def random_checkpoint(seed, scale=1):
     return data, expected
 
 
+def random_tree(rng):
+    return _node(rng, [], 3, 1)
+
+
 def _node(rng, bases, depth, scale):
     kind = rng.choice(["tensor"] * 4 + ["dict", "list", "scalar"] if depth else ["tensor"])
     if kind == "tensor":

@@ -1,0 +1,145 @@
+"""Has torch pickle an object as if its DTensors were whole, without touching a tensor's values."""
+
+import copyreg
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from shardload._base import torch_internals
+from shardload._formats.torch.zip_writer import PROTOCOL, PersistentId, Skeleton, skeleton_of
+from shardload._types.file_layout import Key
+from shardload._types.geometry import contiguous_stride
+
+
+class Stored(NamedTuple):
+    """Stands in a pickle for a storage whose bytes are a record."""
+
+    key: Key
+    nbytes: int
+    dtype: torch.dtype | None  # None if it is untyped
+    device: str
+
+
+class Pickled(NamedTuple):
+    data: bytes
+    storages: list[Stored]  # in the order of torch's keys
+
+
+class Call:
+    """What a pickle would build, kept as the call that builds it, and pickled as that again."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+        self.state: Any = None
+        self.items: dict[Any, Any] = {}
+        self.appended: list[Any] = []
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # pickle holds it against the class that `__newobj__` gets
+        return self.arguments[0] if self.function is _NEW_OBJECT else Call
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.items[key] = value
+
+    def extend(self, values: Sequence[object]) -> None:
+        self.appended += values
+
+    def append(self, value: object) -> None:
+        self.appended.append(value)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        parts = self.state, iter(self.appended), iter(self.items.items())
+        return self.function, self.arguments, *parts
+
+
+_NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
+
+
+def whole_tensor(like: torch.Tensor, key: Key) -> tuple[Any, tuple[Any, ...]]:
+    """How torch pickles a contiguous CPU tensor of that shape and dtype, over a record."""
+    is_parameter, shape = isinstance(like, torch.nn.Parameter), tuple(like.shape)
+    empty = torch.empty(0, dtype=like.dtype, device="cpu")
+    empty.requires_grad = like.requires_grad and not is_parameter
+    function, (storage, offset, _, _, *rest) = empty.__reduce_ex__(PROTOCOL)  # type: ignore[misc,str-unpack]
+    nbytes = like.numel() * like.dtype.itemsize
+    stored = Stored(key, nbytes, dtype_of(storage), "cpu")
+    arguments = stored, offset, shape, contiguous_stride(shape), *rest
+    if is_parameter:
+        return torch_internals.as_saved_parameter(Call(function, arguments), like.requires_grad)
+    return function, arguments
+
+
+def dtype_of(storage: object) -> torch.dtype | None:
+    return storage.dtype if isinstance(storage, torch.storage.TypedStorage) else None
+
+
+class Pickler(pickle.Pickler):
+    """It knows `Stored` as well as storages. `storages` is filled as it goes."""
+
+    def __init__(self, file: io.BytesIO, torch_id: PersistentId) -> None:
+        self._torch_id, self.storages = torch_id, list[Stored]()
+        self._stand_ins: dict[tuple[Key, torch.dtype], torch.UntypedStorage] = {}
+        super().__init__(file, PROTOCOL)
+
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) is not Stored:
+            return None
+        identity = obj.key, obj.dtype or torch.uint8
+        if (storage := self._stand_ins.get(identity)) is None:
+            storage = self._stand_ins[identity] = torch.UntypedStorage(obj.nbytes, device="meta")
+            self.storages.append(obj)
+        typed = torch_internals.typed_storage(storage, obj.dtype) if obj.dtype else storage
+        tag, kind, number, _, count = self._torch_id(typed)
+        return tag, kind, number, obj.device, count
+
+
+def pickled(
+    obj: object, pickler: Callable[[io.BytesIO, PersistentId], Pickler] = Pickler
+) -> tuple[Pickled, Skeleton]:
+    found = []
+
+    def dump(file: io.BytesIO, torch_id: PersistentId) -> None:
+        own = pickler(file, torch_id)
+        own.dump(obj)
+        found.append(Pickled(file.getvalue(), own.storages))
+
+    skeleton = skeleton_of(dump)
+    return found.pop(), skeleton
+
+
+class _InertUnpickler(pickle._Unpickler):
+    """It calls nothing, since an object's own code could not do without its tensors' values."""
+
+    stack: list[Any]
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+
+    def _reduce(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = Call(self.stack[-1], arguments)
+
+    def _new_object(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = Call(_NEW_OBJECT, (self.stack[-1], *arguments))
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        self.stack[-1].state = state
+
+    def _pop(self) -> None:
+        raise pickle.PicklingError(
+            "an object that is restored by a function of its own, or contains itself through a "
+            "tuple, cannot be saved where ranks have different names. Save its state_dict()."
+        )
+
+    dispatch[pickle.REDUCE[0]], dispatch[pickle.NEWOBJ[0]] = _reduce, _new_object
+    dispatch[pickle.BUILD[0]], dispatch[pickle.POP[0]] = _build, _pop
+
+
+def unpickled(source: Pickled) -> Any:
+    """Plain containers and values, a `Call` for any other object, and a `Stored` for a storage."""
+    unpickler = _InertUnpickler(io.BytesIO(source.data))
+    unpickler.persistent_load = lambda saved: source.storages[int(saved[2])]  # type: ignore[method-assign,assignment]
+    return unpickler.load()
