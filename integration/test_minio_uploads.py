@@ -1,8 +1,10 @@
 """Writing to a real S3 server, over HTTP and HTTPS."""
 
+import ctypes
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from shardload import Config
@@ -98,12 +100,29 @@ def test_a_folder_is_replaced_under_a_customer_key(secure, monkeypatch):
         sink.read("x")
 
 
-def test_a_refusal_comes_at_once_and_shows_no_secret(minio):
+def test_https_encrypts_the_callers_memory_outside_the_interpreter_lock(secure, monkeypatch):
+    unlocked, data, starts = libssl.load().unlocked, bytearray(DATA[: 4 << 20]), set()
+    real, first = unlocked.SSL_write, np.frombuffer(data, np.uint8).ctypes.data
+
+    def write(ssl, start, count):
+        starts.add(ctypes.cast(start, ctypes.c_void_p).value - first)
+        return real(ssl, start, count)
+
+    monkeypatch.setattr(unlocked, "SSL_write", write)
+    with sink_of(secure, "unlocked") as sink:
+        sink.put("x", data)
+    assert starts == set(range(0, len(data), 1 << 20))
+
+
+@pytest.mark.parametrize("server", ["minio", "secure"])
+def test_a_refusal_comes_at_once_and_shows_no_secret(server, request):
+    minio = request.getfixturevalue(server)
     with sink_of(minio, "no") as sink, sink_of(minio | {"secret": "not-the-secret"}, "no") as other:
         upload = sink.begin("x", len(DATA))
         for action in (lambda: other.put("y", b""), lambda: write_all(other, upload, DATA)):
             with pytest.raises(PermissionError, match="right to write") as caught:
                 action()
             assert "not-the-secret" not in str(caught.value)
+        assert not other.retries
         assert open_uploads(minio, "no/x")
     assert not open_uploads(minio, "no/x")
