@@ -9,6 +9,7 @@ from transformers import core_model_loading
 
 from shardload._base.errors import ShardloadError
 from shardload._base.text import quoted
+from shardload._native.heap import release_free_pages
 from shardload._types.manifest import TensorInfo
 
 
@@ -20,7 +21,11 @@ class Feed:
     """
 
     def __init__(
-        self, uri: str, names: Iterable[str], tensors: Iterator[tuple[str, torch.Tensor]]
+        self,
+        uri: str,
+        names: Iterable[str],
+        tensors: Iterator[tuple[str, torch.Tensor]],
+        stream_bytes: int,
     ) -> None:
         self._uri, self._tensors = uri, tensors
         self._places = {name: place for place, name in enumerate(names)}
@@ -30,6 +35,7 @@ class Feed:
         self._undecided: list[str] = []  # they came early, with a tensor on the same record
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
+        self._trim_bytes, self._shard_bytes = stream_bytes // 4, 0
         self.is_used = False
 
     def announce(self, name: str, *, is_wanted: bool) -> None:
@@ -47,6 +53,13 @@ class Feed:
                         "turn. Load the model with shardload.load_into instead."
                     )
         return tensor
+
+    def note_shard(self, nbytes: int) -> None:
+        """Fusing shards frees several times their size, in blocks that the heap would keep."""
+        self._shard_bytes += nbytes
+        if self._shard_bytes >= self._trim_bytes:
+            self._shard_bytes = 0
+            release_free_pages()
 
     def finish(self) -> None:
         """Read on to the end, which the other ranks and the last checks need."""
@@ -120,7 +133,9 @@ class _ShardOfWhole:
 
     def shard_tensor(self, pending: PendingTensor, **how: Any) -> torch.Tensor:
         whole = pending[...]
-        return _apart(self._sharding_op.shard_tensor(whole, **how), whole)
+        shard = _apart(self._sharding_op.shard_tensor(whole, **how), whole)
+        pending.feed.note_shard(shard.nbytes)
+        return shard
 
 
 def _apart(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:

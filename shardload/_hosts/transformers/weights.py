@@ -53,7 +53,9 @@ def arriving(asked: LoadOptions, channel: Channel, reports: list[Report]) -> Ite
         next(tensors)
         with channel.sharing_errors():
             first = readings[0]
-            feed = Feed(first.manifest.uri, first.tensors, filter(None, tensors))
+            feed = Feed(
+                first.manifest.uri, first.tensors, filter(None, tensors), asked.config.stream_bytes
+            )
             pending = {name: PendingTensor(feed, info) for name, info in first.tensors.items()}
             in_first_file = {name: pending[name] for name in _in_first_file(first)}
             try:
