@@ -131,6 +131,8 @@ def test_atomic_with_a_damaged_file_and_ctrl_c_on_one_rank(device, ranks, bucket
             tensors = (getattr(t, "to_local", t.detach)() for t in (*model.parameters(), *held))
             return [tensor.is_meta or raw(tensor.detach()) for tensor in tensors]
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be inherited as ignored
+
         def interrupted(*arguments):
             if dist.get_rank() == 1:
                 os.kill(os.getpid(), signal.SIGINT)

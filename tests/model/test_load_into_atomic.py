@@ -65,6 +65,14 @@ def load(model, optimizer, **keywords):
     return shardload.load_into(model, optimizer=optimizer, atomic=True, device="cpu", **keywords)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A process that a shell starts in the background inherits an ignored SIGINT."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.fixture
 def where(bucket):
     bucket.put("x.pt", state_of(*trained(0)))
