@@ -112,7 +112,7 @@ class Session(ExitStack):
         self._planner = RequestPlanner(manifest, config, self._threads(tuning.Conditions()))
         largest = max(manifest.files, key=lambda file: file.size)
         is_cached = source.store.is_cached(largest)
-        source.store.announce(largest, load_ids[0])
+        source.announce(largest, load_ids[0])
         self._conditions = tuning.Conditions(manifest.store.latency_s, is_cached)
         checksum, stored = options.reading.checksum, self._ledger.parts.stored
         context = ReadContext(source, manifest.files, manifest.records, checksum, stored)

@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ import shardload
 from shardload._base.checksums import Crc
 from shardload._read.pipeline import Pipeline
 from shardload._storage.backends.disk import DiskStore
+from shardload._storage.backends.presence import Presence
 from shardload._storage.cache import lease, range_file
 from tests.support import caches, samples
 from tests.support.bucket import BucketHandler, patient
@@ -435,7 +437,7 @@ def test_a_file_of_another_user_or_a_link_is_not_read(put, load, folder, tmp_pat
     assert load()[1] >= SIZE
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(PermissionError, match="belongs to another user"):
-        range_file.RangeFileReader(caches.published(folder)[0], 0, 1)
+        range_file.RangeFileReader(caches.published(folder)[0], 0, 1, DiskStore())
 
 
 def test_a_load_from_it_has_a_disks_threads(put, load, monkeypatch):
@@ -502,3 +504,21 @@ def test_layout_version_1(bucket, folder):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_seeded_run_with_kills_damage_and_replacements(seed, bucket, folder):
     fuzz.cache.run(seed, bucket, folder)
+
+
+def test_loads_from_the_cache_see_each_other_and_use_their_pages_again(
+    put, load, folder, monkeypatch
+):
+    def open_range(disk, *span):
+        if disk._presence:  # not while the manifest is read
+            seen.add((id(disk), disk._presence.sees_others()))
+        return real(disk, *span)
+
+    put()
+    load()
+    seen, real = set(), DiskStore.open
+    [lock] = folder.rglob("lock")
+    with contextlib.closing(Presence(io.FileIO(lock), 1)):
+        monkeypatch.setattr(DiskStore, "open", open_range)
+        load(settings={"chunk_bytes": MIB})
+    assert [sees_others for _, sees_others in seen] == [True]

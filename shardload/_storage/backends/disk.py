@@ -90,8 +90,19 @@ class DiskStore(Store):
             return all(cache.holds(handle.fileno(), *span) for span in pairwise(edges))
 
     def announce(self, file: File, load_id: int) -> None:
-        if self._presence is None and self._caches.get(file):
-            self._presence = Presence(open_pinned(file), load_id)
+        if self._caches.get(file):
+            self.announce_on(open_pinned(file), load_id)
+
+    def announce_on(self, handle: io.FileIO, load_id: int) -> None:
+        """`handle` stands for all files that the load reads, and is closed with the store."""
+        if self._presence is None:
+            self._presence = Presence(handle, load_id)
+        else:
+            handle.close()
+
+    def forget(self, file: File) -> None:
+        """Or its space could not be freed until the store is closed."""
+        self._caches.pop(file, None)
 
     def read_ahead(self, file: File, starts: Iterator[int], nbytes: int) -> None:
         with open_pinned(file) as handle:

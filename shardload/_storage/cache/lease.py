@@ -1,12 +1,15 @@
 """One load's hold on the cache: the entries that it uses, and its room for new ranges."""
 
 import contextlib
+import io
 import logging
+import os
 from collections.abc import Iterator
 from threading import Lock
 
 from shardload._base.config import GIB, MIB, Config
 from shardload._base.text import printable
+from shardload._storage.backends.disk import DiskStore
 from shardload._storage.cache.folder import CacheFolder, Entry, Reservation
 from shardload._storage.cache.ranges import RangeEntry
 
@@ -29,6 +32,7 @@ class Lease:
         self._config, self._lock, self._room_lock = config, Lock(), Lock()
         self._folder: CacheFolder | None = None
         self._entries: dict[tuple[Identity, int], RangeEntry] = {}
+        self._disk = DiskStore()
         self._held: list[Entry] = []
         self._written: set[RangeEntry] = set()
         self._reservation: Reservation | None = None
@@ -53,7 +57,7 @@ class Lease:
                     self._is_unusable = True
                     log.warning("the disk cache is not used: %s", printable(str(error)))
                     return None
-                self._entries[key] = RangeEntry(self._folder, entry.path)
+                self._entries[key] = RangeEntry(self._folder, entry.path, self._disk)
                 self._held.append(entry)
                 if len(self._held) > _MOST_HELD:
                     self._held.pop().close()
@@ -67,6 +71,12 @@ class Lease:
             edge = min(stop, start - start % ENTRY_BYTES + ENTRY_BYTES)
             yield self.entry(identity, start), start, edge
             start = edge
+
+    def announce(self, entry: RangeEntry, load_id: int) -> None:
+        """So that loads which overlap read a cold cache's disk once."""
+        with contextlib.suppress(OSError):
+            fd = os.open(entry.path / "lock", os.O_RDONLY | os.O_NOFOLLOW)
+            self._disk.announce_on(io.FileIO(fd), load_id)
 
     def take_room(self, entry: RangeEntry, nbytes: int) -> bool:
         """If it gives any, call `settle` later."""
@@ -113,6 +123,7 @@ class Lease:
 
     def close(self) -> None:
         """What has not been published is removed."""
+        self._disk.close()
         while self._written:
             self._written.pop().discard(self.owner)
         if self._reservation:

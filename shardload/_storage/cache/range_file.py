@@ -110,9 +110,12 @@ class RangeFileReader:
     Opening raises Damaged or OSError. Always `close`.
     """
 
-    def __init__(self, path: Path, start: int, stop: int) -> None:
+    def __init__(self, path: Path, start: int, stop: int, disk: DiskStore) -> None:
         self._fd, status = open_own(path)
-        self._disk = DiskStore()
+        self._disk = disk
+        # The very file that is open, which may be renamed or evicted at any time.
+        where = f"/proc/self/fd/{self._fd}"
+        self._file = File(where, str(path), status.st_size, str(status.st_mtime_ns))
         self._body: Body | None = None
         try:
             first, self.algorithm, blocks = _table(self._fd, status.st_size, path)
@@ -127,9 +130,6 @@ class RangeFileReader:
         self._position = stops[skipped - 1] if skipped else first
         self._start, self._stop, self._crc = start, stop, 0
         self._shift = first - first % _PAGE
-        # The very file that is open, which may be renamed or evicted at any time.
-        where = f"/proc/self/fd/{self._fd}"
-        self._file = File(where, str(path), status.st_size, str(status.st_mtime_ns))
 
     def is_in_page_cache(self) -> bool | None:
         return self._disk.is_cached(self._file)
@@ -171,7 +171,7 @@ class RangeFileReader:
     def close(self) -> None:
         if self._body:
             self._body.close()
-        self._disk.close()
+        self._disk.forget(self._file)
         os.close(self._fd)
 
 

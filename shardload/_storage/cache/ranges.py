@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardload._base.config import KIB
+from shardload._storage.backends.disk import DiskStore
 from shardload._storage.cache import locks
 from shardload._storage.cache.folder import UNFINISHED, CacheFolder
 from shardload._storage.cache.range_file import RangeFileReader
@@ -81,8 +82,8 @@ class Claim:
 class RangeEntry:
     """Any thread may use it. Only `claim` and `open` raise OSError."""
 
-    def __init__(self, folder: CacheFolder, path: Path) -> None:
-        self._folder, self.path = folder, path
+    def __init__(self, folder: CacheFolder, path: Path, disk: DiskStore) -> None:
+        self._folder, self.path, self._disk = folder, path, disk
         self._ranges: list[Range] = []  # as last listed, in order
         self.refresh()
 
@@ -127,9 +128,10 @@ class RangeEntry:
         start, stop, held = piece
         assert held is not None
         try:
-            return RangeFileReader(self.path / held.name, start, stop)
+            return RangeFileReader(self.path / held.name, start, stop, self._disk)
         except FileNotFoundError:  # it may have been published since
-            return RangeFileReader(self.path / held._replace(owner="").name, start, stop)
+            published = self.path / held._replace(owner="").name
+            return RangeFileReader(published, start, stop, self._disk)
 
     def paths_for(self, new: Range) -> tuple[Path, Path]:
         """While it is written, and after."""

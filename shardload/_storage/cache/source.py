@@ -147,6 +147,13 @@ class CachingSource(Source):
         if self._interrupted.wait(seconds):
             raise Interrupted
 
+    def announce(self, file: File, load_id: int) -> None:
+        """As `Store.announce`."""
+        if entry := self._first_entry(file):
+            self._lease.announce(entry, load_id)
+        else:
+            self.store.announce(file, load_id)
+
     def has_some_of(self, file: File) -> bool:
         """Whether earlier loads left more than its header."""
         entry = self._first_entry(file)
