@@ -36,12 +36,12 @@ class _CandidateGenerator:
     """The model's own method, for which `name_or_path` is a folder with those layers."""
 
     def __init__(self, model: Any, asked: LoadOptions, manifest: Manifest) -> None:
-        self._model = weakref.ref(model)  # `del model` frees its memory at once
+        self._model: Any = weakref.ref(model)  # `del model` frees its memory at once
         self._asked, self._files = replace(asked, progress=False), manifest.files
         self._lock = threading.Lock()
 
     def __call__(self, generation_config: Any, *args: Any, **options: Any) -> Any:
-        model: Any = self._model()
+        model = self._model()
         own = functools.partial(getattr(type(model), _METHOD), model, generation_config)
         if not generation_config.use_mtp:
             return own(*args, **options)

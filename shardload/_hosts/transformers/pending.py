@@ -112,17 +112,15 @@ class PendingTensor:
         return whole if index is Ellipsis else _apart(whole[index], whole)
 
 
-def spawn_materialize(
-    pool: Any, tensor: Any, *args: Any, sharding_op: Any = None, **how: Any
-) -> Any:
+def spawn_materialize(pool: Any, tensor: Any, *args: Any, **how: Any) -> Any:
     """In place of Transformers' own, which queues the job that takes one tensor."""
     if isinstance(tensor, PendingTensor):
-        if sharding_op is None or _takes_part(sharding_op, tensor.shape, how.get("tensor_idx")):
-            tensor.feed.announce(tensor.name, is_wanted=True)
-            sharding_op = sharding_op and _ShardOfWhole(sharding_op)
-        else:
-            tensor.feed.announce(tensor.name, is_wanted=False)
-    return core_model_loading.spawn_materialize(pool, tensor, *args, sharding_op=sharding_op, **how)
+        sharding = how.get("sharding_op")
+        is_wanted = sharding is None or _takes_part(sharding, tensor.shape, how.get("tensor_idx"))
+        tensor.feed.announce(tensor.name, is_wanted=is_wanted)
+        if is_wanted and sharding is not None:
+            how["sharding_op"] = _ShardOfWhole(sharding)
+    return core_model_loading.spawn_materialize(pool, tensor, *args, **how)
 
 
 class _ShardOfWhole:
