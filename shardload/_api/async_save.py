@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from shardload._api.options import StorageOptions, Uri
-from shardload._api.save import device_of, job_of
+from shardload._api.save import Format, device_of, job_of
 from shardload._base.config import Config
 from shardload._read.report import Report
 from shardload._write import saving
@@ -14,6 +14,8 @@ def async_save(
     obj: Any,
     uri: Uri,
     *,
+    format: Format = None,
+    max_shard_size: int | str | None = None,
     overwrite: bool = False,
     group: Any = None,
     storage_options: StorageOptions = None,
@@ -28,6 +30,10 @@ def async_save(
     Args:
         obj: What `save` takes. The memory of its copy is kept for the next call.
         uri: A path or a URI, the same on all ranks. Alone, also a binary file that is open.
+        format: "torch" or "safetensors", which takes a flat dict of tensors. By default it is
+            "safetensors" for a name that ends in `.safetensors`, and else "torch".
+        max_shard_size: In bytes, or like "5GB". With `format="safetensors"`, it makes `uri` a
+            folder of shards with a Hugging Face index. A larger tensor gets a shard of its own.
         overwrite: Whether to replace a file of that name. Otherwise the future fails with a
             `FileExistsError`.
         group: The process group whose ranks save together. None is the default group, if any.
@@ -36,5 +42,7 @@ def async_save(
         config: Tuning and limits.
     """
     return saving.save_in_background(
-        lambda: job_of(obj, uri, overwrite, group, storage_options, config), group, device_of(obj)
+        lambda: job_of(obj, uri, format, max_shard_size, overwrite, group, storage_options, config),
+        group,
+        device_of(obj),
     )

@@ -1,8 +1,11 @@
 """`export`: any checkpoint as safetensors shards with a Hugging Face index."""
 
+import contextlib
+import itertools
 import os
+import sys
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,8 +20,7 @@ from shardload._diff.extras import attributes_of
 from shardload._distributed.channel import Channel
 from shardload._distributed.devices import CPU
 from shardload._export import casting, model_files
-from shardload._formats import listing
-from shardload._formats.discovery.folder import INDEX
+from shardload._export.writing import ExportFolder
 from shardload._formats.hugging_face import hf_shards
 from shardload._formats.hugging_face.hf_shards import ShardEntry
 from shardload._planning.batches import batches_of
@@ -26,9 +28,10 @@ from shardload._planning.quantization import may_be_codes
 from shardload._planning.selection import Globs, Selected
 from shardload._read import bare_values
 from shardload._read.checkpoint import Checkpoint
+from shardload._read.options import LoadOptions
 from shardload._read.restarts import require_same_listing
-from shardload._storage.destination import Destination
 from shardload._storage.location import Location
+from shardload._types.file_layout import FileLayout
 from shardload._types.manifest import TensorInfo
 from shardload._types.tree import View, mapping_of
 
@@ -119,38 +122,19 @@ def export(
     if dequantize:  # all other casts are made later, by `Casts`
         selection = replace(options.selection, dequantize=True, dequantize_to=dtype)
         options = replace(options, selection=selection)
-    destination = Destination(Location.of(folder, storage_options))
-    present = destination.names()
-    _require_no_checkpoint(destination, present)
-    plans: list[_ShardPlan] = []
-
-    def arrange(checkpoint: Checkpoint) -> Selected:  # a stream asks again if it has to start again
-        if not plans:
-            plans.append(_ShardPlan(checkpoint, dtype, most_bytes))
-        return plans[0].in_order(checkpoint.selected)
-
-    try:
-        with TensorStream(options, Channel(), CPU, arrange) as stream:
-            [plan], waiting = plans, dict[str, torch.Tensor]()
-            if plan.note:
-                warnings.warn(plan.note, stacklevel=2)
-            for name, slots in plan.shards.items():
-                destination.create(name, _shard_bytes(slots, plan.casts, stream, waiting))
-            next(stream, None)  # its last checks
-        for message in plan.casts.warnings():  # a filter may make it an error, which undoes all
-            warnings.warn(f"{plan.manifest.uri}: {message}", stacklevel=2)
-        copied = [name for name in plan.files.found if name not in present]
-        for name in copied:
-            destination.create(name, [plan.files.found[name]])
-        # Last, because shards without an index do not pass for a checkpoint.
-        destination.create(hf_shards.INDEX, [hf_shards.index(plan.shards)])
-    except BaseException:
-        destination.remove_created()
-        raise
+    out = ExportFolder(Location.of(folder, storage_options), options.config)
+    present = out.present
+    with contextlib.closing(_Reading(options, dtype, most_bytes, _warner())) as reading:
+        plan = reading.plan
+        if plan.note:
+            warnings.warn(plan.note, stacklevel=2)
+        copied = {name: data for name, data in plan.files.found.items() if name not in present}
+        out.write(plan.shards, copied, reading.blocks, reading.interrupt)
+    stream = reading.stream
     slots, left = [slot for slots in plan.shards.values() for slot in slots], plan.files.left
     return ExportResult(
         source=plan.manifest.uri,
-        folder=destination.name,
+        folder=out.name,
         shards=list(plan.shards),
         tensors=len(slots),
         nbytes=sum(slot.nbytes for slot in slots),
@@ -162,7 +146,7 @@ def export(
         not_cast=plan.casts.kept,
         may_need_float32=plan.casts.may_need_float32,
         overflowed=dict(plan.casts.overflowed),
-        files_copied=copied,
+        files_copied=list(copied),
         files_left=None if left is None else [n for n in plan.files.found if n in present] + left,
         copied_config=model_files.CONFIG in copied,
     )
@@ -198,15 +182,62 @@ class _ShardPlan:
         return replace(selected, tensors={name: tensors[name] for name in order})
 
 
-def _require_no_checkpoint(destination: Destination, present: list[str]) -> None:
-    """Not only our own names: beside another checkpoint, it is unclear which one a loader takes."""
-    known = (*listing.WELL_KNOWN, listing.LATEST)
-    suffixes = (*listing.SUFFIXES, ".distcp")
-    if found := [n for n in present if n in known or n.endswith(suffixes) or INDEX.fullmatch(n)]:
-        raise FileExistsError(
-            f"{destination.name} already holds {listed(found, 3)}, and export never overwrites. "
-            "Give a new folder, or remove those files."
-        )
+class _Reading:
+    """The source's tensors, cast and in the shards' order, for the writer's thread."""
+
+    def __init__(
+        self,
+        options: LoadOptions,
+        dtype: torch.dtype | None,
+        most_bytes: int,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._options, self._warn, self._passes = options, warn, 0
+        self._planned: list[_ShardPlan] = []
+        self._plan_of = lambda checkpoint: _ShardPlan(checkpoint, dtype, most_bytes)
+        self.stream = TensorStream(options, Channel(), CPU, self._arrange)
+        [self.plan] = self._planned
+
+    def _arrange(self, checkpoint: Checkpoint) -> Selected:
+        """A stream asks again if it has to start again."""
+        self._source = checkpoint.source
+        self._planned = self._planned or [self._plan_of(checkpoint)]
+        return self._planned[0].in_order(checkpoint.selected)
+
+    def blocks(self, _: Sequence[FileLayout]) -> Generator[torch.Tensor, None, None]:
+        """Copies, so that a part which waits to be sent keeps no whole tensor alive."""
+        plan, waiting = self.plan, dict[str, torch.Tensor]()
+        self._passes += 1
+        if self._passes > 1:  # a store that is written in order needs the CRCs first
+            self.stream = TensorStream(self._options, Channel(), CPU, self._arrange)
+            plan.casts.overflowed.clear()
+        for name, dtype, shape in itertools.chain(*plan.shards.values()):
+            while name not in waiting:
+                waiting.update([next(self.stream)])
+            for box in bare_values.blocks_of(shape):
+                data = bare_values.bytes_of(
+                    plan.casts.apply(name, waiting[name][box.slices]), dtype
+                )
+                yield torch.frombuffer(data, dtype=torch.uint8)
+            del waiting[name]
+        next(self.stream, None)  # its last checks
+        # Before the commit, since a filter may make a warning an error.
+        for message in plan.casts.warnings() if self._passes == 1 else ():
+            self._warn(f"{plan.manifest.uri}: {message}")
+
+    def interrupt(self) -> None:
+        self._source.interrupt()
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+def _warner() -> Callable[[str], None]:
+    """Warns from any thread, at the line that called `export`."""
+    frame = sys._getframe(1)
+    frame = frame.f_back or frame
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
+    return lambda message: warnings.warn_explicit(message, UserWarning, *place)
 
 
 def _plain_tensors(selected: Selected) -> dict[str, TensorInfo]:
@@ -217,10 +248,8 @@ def _plain_tensors(selected: Selected) -> dict[str, TensorInfo]:
             continue
         tensors[name] = bare_values.bare(name, dense)
         slot = ShardEntry(name, tensors[name].node.dtype, dense.shape)
-        if not hf_shards.can_hold(slot):
-            refused[name] = str(bare_values.dtype_name(dense.dtype))
-        elif not hf_shards.can_name(slot):
-            refused[name] = "a name that it cannot read"
+        if why := hf_shards.refusal(slot):
+            refused[name] = why
         elif len(info.parts) > 1 and may_be_codes(dense.dtype):
             refused[name] = "quantized codes with tensors as attributes"
     if refused:
@@ -255,20 +284,3 @@ def _names_in(extra: Any, prefix: str = "", depth: int = 2) -> Iterator[str]:
             yield from _names_in(value, f"{name}.", depth - 1)
         else:
             yield name
-
-
-def _shard_bytes(
-    slots: list[ShardEntry],
-    casts: casting.Casts,
-    stream: TensorStream,
-    waiting: dict[str, torch.Tensor],
-) -> Iterator[Any]:
-    yield hf_shards.header(slots)
-    for slot in slots:
-        while slot.name not in waiting:
-            waiting.update([next(stream)])
-        for box in bare_values.blocks_of(slot.shape):
-            yield bare_values.bytes_of(
-                casts.apply(slot.name, waiting[slot.name][box.slices]), slot.dtype
-            )
-        del waiting[slot.name]

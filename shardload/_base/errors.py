@@ -55,6 +55,15 @@ def damaged(name: str, cause: str) -> CorruptCheckpointError:
     )
 
 
+def damaged_or_changed(name: str, cause: str) -> CorruptCheckpointError:
+    """For CRCs in a safetensors header, which other tools keep without knowing what they are."""
+    return CorruptCheckpointError(
+        f"{name} is not as it was saved: {cause}. Either it is damaged: copy it again from its "
+        "origin. Or another tool changed it and kept the old CRCs in its metadata: load it with "
+        "checksum=False, or save it again with the safetensors library."
+    )
+
+
 def release_frames(error: BaseException | None) -> None:
     """Drop our frames' variables, or a failed load's tensors would live as long as its error."""
     while error is not None:

@@ -1,1 +1,1 @@
-"""What `export` casts, and what it brings along."""
+"""What `export` casts, what it brings along, and where it writes."""

@@ -62,6 +62,7 @@ class ManifestBuilder:
     aside: list[tuple[str, Any]] = field(default_factory=list)
     disputed: dict[Dense, str] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)  # paths that `unchecked` accounts for
+    saves: dict[str, str] = field(default_factory=dict)  # by a shard's path, the mark of its save
     inflated_bytes: int = 0
     inflated_opcodes: int = 0  # those past what the pickles' stored bytes account for
     ends_at: int | None = None  # where the format allows other data to follow

@@ -49,6 +49,8 @@ class Record(NamedTuple):
     lead_bytes: int = 0
     # Bytes just after the data, of which the last 4 are its CRC-32. Then `crc` is None.
     trailer_bytes: int = 0
+    # Its format knows nothing of `crc`, so another tool may have changed the bytes and kept it.
+    is_crc_in_metadata: bool = False
 
     @property
     def has_crc(self) -> bool:

@@ -3,7 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from shardload._base.errors import CorruptCheckpointError, IncompleteLoadError, damaged
+from shardload._base.errors import (
+    CorruptCheckpointError,
+    IncompleteLoadError,
+    damaged,
+    damaged_or_changed,
+)
 from shardload._base.text import listed, quoted
 from shardload._types.geometry import SpanIndex
 from shardload._types.manifest import Manifest
@@ -44,7 +49,8 @@ class Diagnosis:
         if all(self._records[i].crc == 0 for i in damage):
             cause += " (a CRC of 0 means that it was saved under skip_data, with no weights)"
         hit = f"; this hits {listed(names)}" if names else ""
-        error = damaged(self._manifest.files[record.file].name, cause + hit)
+        describe = damaged_or_changed if record.is_crc_in_metadata else damaged
+        error = describe(self._manifest.files[record.file].name, cause + hit)
         error.tensors = tuple(names)
         return error
 

@@ -52,3 +52,6 @@ class Contents(ABC):
     def replaced(self, sink: Sink, files: Sequence[FileLayout]) -> list[str]:
         """On rank 0: the old files to remove, besides those that have the new ones' names."""
         return []
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From any thread, once the writing is over or has failed: end the waits of `arriving`."""

@@ -97,8 +97,8 @@ class Session:
         uploads, replaced = self._on_leader(lambda: self._begin(sink, files))
         writer = Writer(channel.rank, plan, Supply(self._queues, sink.config), sink, uploads)
         running: list[Future[None]] = []
-        for step in writer.close, lambda: wait(running), writer.stop:  # they run in reverse
-            writers.callback(step)
+        for step in writer.close, lambda: wait(running), contents.interrupt, writer.stop:
+            writers.callback(step)  # they run in reverse
         writer.peers.meet(channel)
         running.append(in_thread(lambda: writer.run(contents.arriving)))
         while True:

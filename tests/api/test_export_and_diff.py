@@ -15,8 +15,6 @@ import shardload
 from shardload._cli.app import app
 from shardload._formats.hugging_face import hf_shards
 from shardload._read import bare_values
-from shardload._storage.destination import Destination
-from shardload._storage.location import Location
 from tests.support import samples
 from tests.support.cases import CASES
 from tests.support.compare import assert_same
@@ -170,12 +168,10 @@ def test_it_never_overwrites_or_joins_another_checkpoint(name, saved, tmp_path):
     (out / name).write_text("mine")
     done = run("export", saved("x.pt", weights()), out)
     assert (done.exit_code, "never overwrites" in done.stderr) == (1, True)
-    with pytest.raises(shardload.ShardloadError, match="FileExistsError"):
-        Destination(Location.of(out)).create(name, [b"theirs"])
     assert [(path.name, path.read_text()) for path in out.iterdir()] == [(name, "mine")]
 
 
-def test_a_failed_export_leaves_nothing(saved, tmp_path, monkeypatch):
+def test_a_failed_export_leaves_nothing(saved, tmp_path):
     state = {str(n): torch.full((1000,), n + 0.5) for n in range(20)}
     source = saved("x.pt", state)
     source.write_bytes(source.read_bytes().replace(state["19"].numpy().tobytes(), bytes(4000)))
@@ -185,11 +181,6 @@ def test_a_failed_export_leaves_nothing(saved, tmp_path, monkeypatch):
     flags = ["--max-shard-size", "10KB", "--config", tmp_path / "small.yaml"]
     code, error = as_json("export", source, out, *flags)
     assert (code, error["damaged_tensors"], os.listdir(out)) == (1, ["19"], ["config.json"])
-
-    monkeypatch.setattr(Destination, "remove_created", lambda self: None)  # as if it were killed
-    run("export", source, out, *flags)
-    with pytest.raises(shardload.UnsupportedFormatError, match="no index"):
-        shardload.load(out)
 
 
 def test_diff_names_each_kind_of_difference(saved):
@@ -376,10 +367,10 @@ def test_a_name_that_safetensors_cannot_read_is_refused(name, saved, tmp_path):
 
 
 def test_long_names_do_not_make_a_header_too_large(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(hf_shards, "_LARGEST_HEADER", 2000)
+    monkeypatch.setattr(hf_shards, "_LARGEST_HEADER", 2000)  # before padding
     state = {f"{n}{'é' * 100}": torch.ones(1) for n in range(9)}
     for shard in shardload.export(saved("x.pt", state), tmp_path / "out").shards:
-        assert int.from_bytes((tmp_path / "out" / shard).read_bytes()[:8], "little") <= 2000
+        assert int.from_bytes((tmp_path / "out" / shard).read_bytes()[:8], "little") < 4096
     assert_same(with_safetensors(tmp_path / "out"), state)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardload._base.errors import UnsupportedFormatError, damaged
+from shardload._base.errors import CorruptCheckpointError, UnsupportedFormatError, damaged
 from shardload._base.text import quoted
 from shardload._formats import json_text, shard_files, single_file
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
@@ -29,6 +29,7 @@ def read(builder: ManifestBuilder, index: CachedFile) -> dict[str, Any]:
             if (contents := mapping_of(single_file.read(builder, cached))) is None:
                 raise damaged(cached.name, "it is named as a shard, but holds no state dict")
             shards[cached.index] = contents
+    _require_one_save(builder, index, cached_files)
     if builder.format == "safetensors":
         hugging_face.require_whole_tensors(builder, index, parsed, set(cached_files.values()))
     builder.format += "-shards"
@@ -44,3 +45,16 @@ def read(builder: ManifestBuilder, index: CachedFile) -> dict[str, Any]:
                 raise damaged(index.name, "two shards hold a tensor that it does not list")
             root.setdefault(key, value)
     return root
+
+
+def _require_one_save(
+    builder: ManifestBuilder, index: CachedFile, shards: dict[str, CachedFile]
+) -> None:
+    """Each shard of a mix is sound by itself."""
+    by_save = {builder.saves.get(cached.file.path): name for name, cached in shards.items()}
+    if len(names := [quoted(name) for save, name in by_save.items() if save]) > 1:
+        raise CorruptCheckpointError(
+            f"{index.name} names {names[0]} and {names[1]}, which are from different saves. If the "
+            "folder is being saved or copied, load it once that has ended, or else copy it again. "
+            "If they were put together on purpose, load it with checksum=False."
+        )

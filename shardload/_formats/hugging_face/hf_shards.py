@@ -3,15 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from shardload._formats.hugging_face import header_crcs
+from shardload._formats.hugging_face.header_crcs import PAGE
 from shardload._formats.hugging_face.safetensors import DTYPES
+from shardload._types.file_layout import Extent, FileLayout
 from shardload._types.geometry import Shape
 
-INDEX = "model.safetensors.index.json"
+LONE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LARGEST_HEADER = 99_000_000  # the library refuses one of over 100 MB
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
@@ -32,14 +35,21 @@ def can_hold(slot: ShardEntry) -> bool:
     return slot.dtype in _CODES and not is_lone_pair
 
 
-def can_name(slot: ShardEntry) -> bool:
+def refusal(slot: ShardEntry) -> str | None:
+    """What of it the format cannot hold."""
+    if not can_hold(slot):
+        return str(slot.dtype).removeprefix("torch.")
     is_text = slot.name != "__metadata__" and not _NOT_UTF8.search(slot.name)
-    return is_text and _header_bytes(slot) <= _LARGEST_HEADER
+    return None if is_text and fit_one_header([slot]) else "a name that it cannot read"
+
+
+def fit_one_header(slots: Iterable[ShardEntry]) -> bool:
+    return sum(map(_header_bytes, slots)) <= _LARGEST_HEADER
 
 
 def _header_bytes(slot: ShardEntry) -> int:
     """At most. A number has up to 20 digits."""
-    return len(json.dumps(slot.name)) + 100 + 21 * len(slot.shape)
+    return len(json.dumps(slot.name)) + 110 + 21 * len(slot.shape)
 
 
 def shards_of(slots: Iterable[ShardEntry], most_bytes: int) -> dict[str, list[ShardEntry]]:
@@ -62,23 +72,42 @@ def shards_of(slots: Iterable[ShardEntry], most_bytes: int) -> dict[str, list[Sh
     }
 
 
-def header(slots: Iterable[ShardEntry]) -> bytes:
-    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    at = 0
+def aligned(slots: Iterable[ShardEntry]) -> list[ShardEntry]:
+    """Tensors of whole pages first, so that each of them starts on one. Then the widest."""
+    return sorted(slots, key=lambda s: (1, -s.dtype.itemsize) if s.nbytes % PAGE else (0, 0))
+
+
+def _described(slots: Iterable[ShardEntry]) -> dict[str, Any]:
+    described, at = {}, 0
     for slot in slots:
         code, shape = _CODES[slot.dtype], slot.shape
         if code == "F4":  # the file counts values; torch counts pairs
             shape = (*shape[:-1], 2 * shape[-1])
         offsets = [at, at := at + slot.nbytes]
         described[slot.name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
-    text = json.dumps(described, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return described
 
 
-def index(shards: dict[str, list[ShardEntry]]) -> bytes:
-    total = sum(slot.nbytes for slots in shards.values() for slot in slots)
-    weight_map = {slot.name: file for file, slots in shards.items() for slot in slots}
-    return json.dumps(
-        {"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2
-    ).encode()
+def header(slots: Iterable[ShardEntry]) -> bytes:
+    """For a reader that looks at no data. Its tensors' CRCs are blank."""
+    return header_crcs.header(_described(slots), None).data
+
+
+def layout(name: str, slots: Sequence[ShardEntry], save: str | None = None) -> FileLayout:
+    """`save` marks the shards that belong together."""
+    head = header_crcs.header(_described(slots), save)
+    at, records = len(head.data), []
+    for slot in slots:
+        records.append(Extent(slot.name, at, slot.nbytes))
+        at += slot.nbytes
+    return FileLayout(name, records, [head], header_crcs.spell)
+
+
+def index(
+    slots: Sequence[ShardEntry], shards: dict[str, list[ShardEntry]], metadata: Mapping[str, Any]
+) -> bytes:
+    """In the order of `slots`, which a load then keeps."""
+    files = {slot.name: file for file, shard in shards.items() for slot in shard}
+    metadata = {**metadata, "total_size": sum(slot.nbytes for slot in slots)}
+    weight_map = {slot.name: files[slot.name] for slot in slots}
+    return json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2).encode()

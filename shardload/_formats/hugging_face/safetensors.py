@@ -10,6 +10,7 @@ from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
 from shardload._formats import byte_order, json_text
 from shardload._formats.cached_file import CachedFile
+from shardload._formats.hugging_face import header_crcs
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.pickles.tensors import is_shape
 from shardload._types.geometry import contiguous_stride
@@ -70,13 +71,18 @@ def _parse(
     header = json_text.parse_object(name, "its header", text)
     metadata = header.pop("__metadata__", None)
     builder.allow_tensors(name, len(builder.records) + len(header))
+    found = header_crcs.read(name, text, metadata, [*header]) if builder.reading.checksum else None
+    crcs = found.tensors if found else {}
+    if found and found.save:
+        builder.saves[cached.file.path] = found.save
     described = [_describe(name, key, entry) for key, entry in header.items()]
     views, at = {}, 0
     for start, stop, key, dtype, shape in sorted(described, key=lambda row: row[:3]):
         if start != at:
             raise damaged(name, f"tensor {quoted(key)} does not start where the one before ends")
         views[key] = View(len(builder.records), dtype, 0, shape, contiguous_stride(shape))
-        builder.records.append(Record(cached.index, key, base + start, stop - start))
+        place = cached.index, key, base + start, stop - start
+        builder.records.append(Record(*place, crcs.get(key), is_crc_in_metadata=key in crcs))
         at = stop
     if base + at != cached.size:
         how = "it is truncated" if base + at > cached.size else "it has bytes left over"
