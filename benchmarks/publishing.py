@@ -55,6 +55,8 @@ def _row(label, trials):
     if "requests" in first:
         row["Requests"] = f"{_median(trials, 'requests'):,.0f}"
         row["Served / file"] = f"{_median(trials, 'bytes') / first['size']:.3f}"
+    if "sent_bytes" in first:
+        row["Sent / file"] = f"{_median(trials, 'sent_bytes') / first['size']:.4f}"
     if "disk_bytes" in first:
         row["Read from the disk / file"] = f"{_median(trials, 'disk_bytes') / first['size']:.2f}"
     if "retries" in first:
