@@ -212,7 +212,7 @@ class ModelLoader(DefaultModelLoader):
         selected = self._selected(options, group)
         # A draft head may want a sliver of its target's checkpoint.
         names = [
-            n for n in selected.tensors if not (is_unused and is_unused(n))
+            n for n in selected.tensors if is_unused is None or not is_unused(n)
         ] or selected.tensors
         experts = {n for n in names if own is not None and should_skip_weight(n, set())}
         versions = {file.name: version_of(file) for file in selected.manifest.files}

@@ -73,6 +73,7 @@ def test_with_only_the_config_that_head_is_an_error(name, saved):
         torch.save(saved.tensors, saved.folder / name)
     with pytest.raises(shardload.MismatchError, match=r"s3://bucket/model has its own 'lm_head"):
         parameters(saved.config_only())
+    assert parameters(saved.config_only(("--runner", "pooling", "--convert", "embed")))
 
 
 @pytest.mark.parametrize("is_repeated", [False, True])

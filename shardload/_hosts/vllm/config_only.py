@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from zlib_ng import zlib_ng
@@ -55,7 +56,8 @@ class ConfigOnlyModel:
             informed.model, informed.hf_config = folder, copy.deepcopy(informed.hf_config)
             informed.word_embeddings_untied_by_checkpoint = False
             informed.maybe_untie_word_embeddings()
-            if informed.word_embeddings_untied_by_checkpoint:
+            # A model that only embeds has no use for a head.
+            if informed.word_embeddings_untied_by_checkpoint and informed.convert_type != "embed":
                 self._heads = {n: tuple(t.shape) for n, t in tensors.items() if n.endswith(_HEAD)}
             self._require_same_quantization(folder)
             self._warn_of_dtype(folder)
@@ -80,6 +82,11 @@ class ConfigOnlyModel:
         layers = [m for m in layers if hasattr(m, "quant_method")]
         if self._config.quantization is None or not layers:
             return
+        if (
+            type(layers[0].quant_config).maybe_update_config
+            is QuantizationConfig.maybe_update_config
+        ):
+            return  # this method reads no headers
         packed = layers[0].quant_config.packed_modules_mapping
         built, wanted = (self._quantization(f, packed) for f in (self._config.model, with_headers))
         if repr(vars(built)) == repr(vars(wanted)):
