@@ -14,11 +14,11 @@ from benchmarks.sections import Section
 _MIB = 1 << 20
 _WEIGHTS, _SMALL_FILES = "1gb.safetensors", {"config.json": 1000, "tokenizer.json": 2 * _MIB}
 # The fastest of `_TRIED`, which --tune goes through.
-_BEST = {"max_concurrency": 32, "multipart_chunksize": 16 * _MIB, "io_chunksize": _MIB}
+_BEST = {"max_concurrency": 16, "multipart_chunksize": 32 * _MIB, "io_chunksize": 4 * _MIB}
 _TRIED = [
     {"max_concurrency": threads, "multipart_chunksize": part * _MIB, "io_chunksize": block}
     for threads, part in ((16, 32), (32, 16), (32, 32), (64, 16))
-    for block in (_MIB // 4, _MIB, 4 * _MIB)
+    for block in (_MIB, 4 * _MIB, 8 * _MIB)
 ]
 
 

@@ -211,9 +211,8 @@ class ModelLoader(DefaultModelLoader):
             return
         selected = self._selected(options, group)
         # A draft head may want a sliver of its target's checkpoint.
-        names = [
-            n for n in selected.tensors if is_unused is None or not is_unused(n)
-        ] or selected.tensors
+        used = [name for name in selected.tensors if is_unused is None or not is_unused(name)]
+        names = used or list(selected.tensors)
         experts = {n for n in names if own is not None and should_skip_weight(n, set())}
         versions = {file.name: version_of(file) for file in selected.manifest.files}
         options = replace(options, location=replace(options.location, versions=versions))
