@@ -9,6 +9,7 @@ from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._distributed.channel import Channel
 from shardload._distributed.process_groups import channel_for
+from shardload._hosts import lightning as files
 from shardload._read.checkpoint import run
 from shardload._read.progress import ProgressOption
 from shardload._read.report import Report
@@ -32,10 +33,10 @@ _TorchCheckpointIO: Any = _PLUGINS[0].TorchCheckpointIO
 
 
 class CheckpointIO(_TorchCheckpointIO):
-    """Loads checkpoints through shardload. Lightning saves and removes them, as it did before.
+    """Loads, saves and removes checkpoints through shardload. They stay `torch.save` files.
 
     Args:
-        storage_options: Settings for fsspec, such as credentials and an endpoint. For loads only.
+        storage_options: Settings for fsspec, such as credentials and an endpoint.
         share_reads: Under a process group, read each byte of a remote checkpoint once for all
             ranks. All must then load together, as they do in `Trainer.fit` and `Fabric.load`.
         weights_only: Refuse a pickle that would run code, unless the loading call says otherwise.
@@ -88,6 +89,33 @@ class CheckpointIO(_TorchCheckpointIO):
         channel = _channel(asked.location) if self._share_reads else Channel()
         checkpoint, self.report = run(asked, channel, lambda opened: read_whole(opened, "cpu"))
         return checkpoint
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Uri, storage_options: StorageOptions = None
+    ) -> None:
+        """Write a checkpoint from this process alone. The old file stays until the new is whole.
+
+        Args:
+            checkpoint: What `torch.save` takes.
+            path: A path or a URI.
+            storage_options: Added to the plugin's own, for this call.
+        """
+        files.save(checkpoint, Location.of(self._location(path), storage_options), self._config)
+
+    def remove_checkpoint(self, path: Uri) -> None:
+        """Remove a checkpoint, if it is there.
+
+        Args:
+            path: A path or a URI: of a file, or of the folder that a sharded strategy wrote.
+        """
+        files.remove(self._location(path), self._config)
+
+    def _location(self, path: Uri) -> Location:
+        return Location.of(path, self._options["storage_options"])
+
+    @property
+    def _config(self) -> Config:
+        return self._options["config"] or Config()
 
     def _keep(self, report: Report) -> None:
         self.report = report

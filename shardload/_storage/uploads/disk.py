@@ -122,7 +122,7 @@ class DiskUploader(Uploader):
                 status = os.fstat(fd)
             if status.st_size != upload.parts.size:
                 raise self._not_shared(path, "the file that was begun has changed its size")
-            _sync_folder(os.path.dirname(target))  # if this can fail, let it be before the rename
+            sync_folder(os.path.dirname(target))  # if this can fail, let it be before the rename
             self._committed[upload.id] = _stamp(status)
             if upload.overwrite:
                 os.replace(temporary, target)
@@ -132,7 +132,7 @@ class DiskUploader(Uploader):
         with suppress(OSError):  # some mounts rename by copying
             self._committed[upload.id] = _stamp(os.stat(target))
         with self._translating(path, "is in place, but may not outlast a crash"):
-            _sync_folder(os.path.dirname(target))
+            sync_folder(os.path.dirname(target))
 
     def wrote(self, path: str, upload: Upload) -> bool:
         with self._translating(path), suppress(FileNotFoundError):
@@ -147,7 +147,7 @@ class DiskUploader(Uploader):
     def remove(self, path: str) -> None:
         with self._translating(path, "cannot be removed"), suppress(FileNotFoundError):
             os.unlink(path)
-            _sync_folder(os.path.dirname(path))
+            sync_folder(os.path.dirname(path))
 
     def move(self, path: str, new_path: str) -> None:
         with self._translating(path, "cannot be moved"):
@@ -156,7 +156,7 @@ class DiskUploader(Uploader):
             if not _rename_unless_taken(path, new_path):
                 raise already_exists(self.name(new_path))
             for folder in {os.path.dirname(path), os.path.dirname(new_path)}:
-                _sync_folder(folder)
+                sync_folder(folder)
 
     @contextmanager
     def _translating(self, path: str, what: str = "cannot be written") -> Iterator[None]:
@@ -188,10 +188,10 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         with suppress(FileExistsError):  # if it is a file, the next step says so
             folder.mkdir()
-        _sync_folder(str(folder.parent))
+        sync_folder(str(folder.parent))
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     try:
         with _opened(folder, os.O_RDONLY | os.O_DIRECTORY) as fd:
             os.fsync(fd)
