@@ -1,10 +1,14 @@
 """`export` and `diff`, as commands and as functions."""
 
 import argparse
+import errno
 import io
 import json
 import os
+import signal
+import threading
 import warnings
+import weakref
 
 import pytest
 import safetensors.torch
@@ -15,9 +19,12 @@ import shardload
 from shardload._cli.app import app
 from shardload._formats.hugging_face import hf_shards
 from shardload._read import bare_values
+from shardload._storage import sink
+from shardload._storage.uploads.disk import DiskUploader
 from tests.support import samples
 from tests.support.cases import CASES
 from tests.support.compare import assert_same
+from tests.support.folders import contents_of
 from tests.support.samples import by_name, weights
 
 
@@ -181,6 +188,77 @@ def test_a_failed_export_leaves_nothing(saved, tmp_path):
     flags = ["--max-shard-size", "10KB", "--config", tmp_path / "small.yaml"]
     code, error = as_json("export", source, out, *flags)
     assert (code, error["damaged_tensors"], os.listdir(out)) == (1, ["19"], ["config.json"])
+
+
+def test_an_export_is_verified_on_a_disk_and_is_the_same_each_time(saved, tmp_path):
+    source = saved("x.pt", weights())
+    for name in "ab":
+        shardload.export(source, tmp_path / name, max_shard_size="1KB")
+    assert contents_of(tmp_path / "a") == contents_of(tmp_path / "b")
+    assert shardload.verify(tmp_path / "a", checksum="required").checksum == "verified"
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "memory"])
+def test_an_export_into_a_store_warns_once_and_at_its_caller(scheme, saved, bucket, tmp_path):
+    at = {"uri": f"memory:/{tmp_path}/out"} if scheme == "memory" else bucket.at("out", scheme)
+    state = {"large": torch.tensor([7e4, 1]).bfloat16(), "count": torch.arange(99)}
+    options = {"storage_options": at.get("storage_options"), "max_shard_size": 9}
+    with pytest.warns(UserWarning, match="too large") as said:
+        done = shardload.export(saved("x.pt", state), at["uri"], dtype=torch.float16, **options)
+    assert ([w.filename for w in said], done.overflowed) == ([__file__], {"large": 1})
+    assert_same(by_name(shardload.load(**at)), by_name(state | {"large": state["large"].half()}))
+
+
+def test_a_failure_to_write_is_a_shardload_error(saved, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = saved("x.pt", weights())
+    with pytest.raises(shardload.ShardloadError, match=r"cannot be written.*is a file"):
+        shardload.export(source, source)
+    with pytest.raises(FileNotFoundError):
+        shardload.export(tmp_path / "absent.pt", tmp_path / "out")
+    monkeypatch.setattr(DiskUploader, "write", full)
+    with pytest.raises(shardload.ShardloadError, match=r"cannot be written.*No space"):
+        shardload.export(source, tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_ctrl_c_ends_an_export_whose_source_has_stalled(bucket, tmp_path):
+    bucket.put("x.pt", {str(n): torch.rand(1 << 18) for n in range(8)})
+    over, first = threading.Event(), threading.Lock()
+
+    def stall(request):
+        start = int((request.headers["Range"] or "=0-").partition("=")[2].partition("-")[0] or 0)
+        if 4 << 20 < start < 6 << 20:
+            if first.acquire(blocking=False):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            over.wait()
+
+    bucket.intercept, at = stall, bucket.at("x.pt")
+    config = shardload.Config(stream_bytes=1 << 20, stall_s=600)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            shardload.export(at.pop("uri"), tmp_path / "out", config=config, **at)
+    finally:
+        over.set()
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_the_writer_holds_a_few_parts_whatever_the_tuning(saved, tmp_path, monkeypatch):
+    held, most, frombuffer = weakref.WeakSet(), [], torch.frombuffer
+
+    def counted(data, **options):
+        held.add(block := frombuffer(data, **options))
+        most.append(len(held))
+        return block
+
+    monkeypatch.setattr(sink, "_PART_BYTES", 200)  # as large as a block
+    source = saved("x.pt", {"w": torch.rand(10_000)})
+    monkeypatch.setattr(torch, "frombuffer", counted)
+    shardload.export(source, tmp_path / "out", config=shardload.Config(chunk_bytes=1 << 20))
+    assert len(most) >= 200
+    assert max(most) < 16
 
 
 def test_diff_names_each_kind_of_difference(saved):
