@@ -53,7 +53,10 @@ def _opens_in_transformers(source, out):
 
 
 def _flip_a_bit(path):
+    """And rename the entry with its CRCs, or diff would call it damaged."""
     with path.open("r+b") as file:
+        file.seek(file.read(64).index(b"shardload"))
+        file.write(b"_")
         file.seek(at := path.stat().st_size // 2)
         byte = file.read(1)[0]
         file.seek(at)

@@ -72,23 +72,26 @@ class _Copy:
         self.path, self.file, self._source = path, file, builder.source
         self._stored: StoredChecksum | None = None
         self._zip: TorchZip | None = None
-        reading, why = builder.reading, ""
+        reading, why, own = builder.reading, "", list[Record]()
         if reading.checksum and file.size:
             try:
                 self._stored = self._source.checksum(file)
             except NoChecksum as reason:
                 why = str(reason)
-            self._zip = TorchZip.of(
-                builder, CachedFile(self._source, file, index, b"", reading.fresh)
-            )
-        self.is_verifiable = bool(self._stored or self._zip or not file.size)
+            cached = CachedFile(self._source, file, index, b"", reading.fresh)
+            self._zip = TorchZip.of(builder, cached)
+            if self._zip:
+                own = list(self._zip.records())
+            elif not self._stored:
+                own = headers.records_with_crcs(builder, cached)
+        self.is_verifiable = bool(self._stored or own or not file.size)
         if reading.required and not self.is_verifiable and headers.holds_tensors(path.name):
             raise MismatchError(
                 f"{file.name} cannot be verified: the file has no checksum, and {why}. Upload it "
                 "to S3 or GCS with a CRC, or drop checksum='required'."
             )
         whole = [Record(index, path.name, 0, file.size)] if file.size else []
-        self.records = list(self._zip.records()) if self._zip else whole
+        self.records = own or whole
         stored = None if self._zip else self._stored
         # Checked as the bytes arrive, so that only what fails is read again.
         self.check = ObjectCheck(stored, ()) if stored and stored.is_joinable else None

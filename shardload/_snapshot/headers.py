@@ -8,16 +8,18 @@ import re
 import zipfile
 from contextlib import suppress
 
+from zlib_ng import zlib_ng
+
 from shardload._base.config import MIB
 from shardload._base.errors import IncompleteLoadError, UnsupportedFormatError
 from shardload._formats import diagnose, listing
 from shardload._formats.cached_file import PROBE_BYTES, CachedFile
-from shardload._formats.hugging_face import safetensors
+from shardload._formats.hugging_face import header_crcs, safetensors
 from shardload._formats.manifest_builder import ManifestBuilder, ParseOptions
 from shardload._formats.torch import torch_legacy, torch_zip
 from shardload._read.restarts import Restarts, doubting
 from shardload._storage.source import Source
-from shardload._types.manifest import File
+from shardload._types.manifest import File, Record
 
 _OTHER_SUFFIXES = (".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".onnx.data", ".ot")
 _SUFFIXES = (*listing.SUFFIXES, ".distcp", *_OTHER_SUFFIXES)
@@ -60,6 +62,21 @@ def stand_in_for(source: Source, file: File, *, checksum: bool) -> bytes:
         f"{file.name}: its header was not the same twice in {len(readings)} reads. Check the "
         "network, or raise Config.retries."
     )
+
+
+def records_with_crcs(builder: ManifestBuilder, cached: CachedFile) -> list[Record]:
+    """They tile a safetensors file that has CRCs of its own. Any other file has none."""
+    if not cached.name.endswith(".safetensors"):
+        return []
+    if not header_crcs.is_announced(cached.read(0, min(cached.size, 64))):
+        return []
+    own = ManifestBuilder(builder.source, builder.reading)
+    safetensors.read(own, cached)
+    if not all(record.has_crc for record in own.records):
+        return []
+    header = cached.read(0, 8 + len(safetensors.header_of(own, cached)))
+    first = Record(cached.index, "the header", 0, len(header), zlib_ng.crc32(header))
+    return [first, *(record._replace(swap_width=1) for record in own.records if record.nbytes)]
 
 
 def _header(builder: ManifestBuilder, cached: CachedFile) -> bytes:

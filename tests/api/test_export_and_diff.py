@@ -224,7 +224,8 @@ def test_a_failure_to_write_is_a_shardload_error(saved, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_ctrl_c_ends_an_export_whose_source_has_stalled(bucket, tmp_path):
+def test_ctrl_c_ends_an_export_whose_source_has_stalled(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(bare_values, "_BLOCK_ELEMENTS", 1 << 20)
     bucket.put("x.pt", {str(n): torch.rand(1 << 18) for n in range(8)})
     over, first = threading.Event(), threading.Lock()
 
@@ -237,11 +238,13 @@ def test_ctrl_c_ends_an_export_whose_source_has_stalled(bucket, tmp_path):
 
     bucket.intercept, at = stall, bucket.at("x.pt")
     config = shardload.Config(stream_bytes=1 << 20, stall_s=600)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
     try:
         with pytest.raises(KeyboardInterrupt):
             shardload.export(at.pop("uri"), tmp_path / "out", config=config, **at)
     finally:
         over.set()
+        signal.signal(signal.SIGINT, handler)
     assert not list(tmp_path.glob("out/*"))
 
 

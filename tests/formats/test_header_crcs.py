@@ -28,7 +28,8 @@ WAY_OUT = r"another tool changed it and kept the old CRCs.*checksum=False"
 
 @pytest.fixture
 def path(tmp_path):
-    (path := tmp_path / "x.safetensors").write_bytes(VERSION_1)
+    (tmp_path / "model").mkdir()
+    (path := tmp_path / "model/x.safetensors").write_bytes(VERSION_1)
     return path
 
 
@@ -128,6 +129,19 @@ def test_a_header_that_is_damaged_on_the_way_is_read_again(near, bucket):
     bucket.intercept = flip_once
     assert loaded(**bucket.at("x.safetensors"), config=patient()) == (described(STATE), "verified")
     assert not flips
+
+
+def test_a_snapshot_checks_them_where_the_store_has_no_checksum(path, tmp_path):
+    def take(cache, **options):
+        config = shardload.Config(cache_dir=tmp_path / cache)
+        return (shardload.snapshot(path.parent, config=config, **options) / path.name).read_bytes()
+
+    assert take("sound", checksum="required") == VERSION_1
+    for damaged in VERSION_1[:-1] + b"\3", VERSION_1.replace(b"F32", b"I32"):
+        path.write_bytes(damaged)
+        with pytest.raises(CorruptCheckpointError, match=WAY_OUT):
+            take("damaged")
+    assert take("unchecked", checksum=False) == damaged
 
 
 def test_a_folder_that_was_exported_without_crcs_still_opens(tmp_path):

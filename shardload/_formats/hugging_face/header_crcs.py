@@ -41,6 +41,11 @@ def header(described: dict[str, Any], save: str | None) -> Gap:
     return Gap(0, len(text).to_bytes(8, "little") + text, places)
 
 
+def is_announced(head: bytes) -> bool:
+    """Going by the first 64 bytes of a file."""
+    return _CRCS.encode() in head and (8 + int.from_bytes(head[:8], "little")) % PAGE == 0
+
+
 def read(name: str, text: bytes, metadata: Any, keys: list[str]) -> HeaderCrcs | None:
     """`keys` are in the header's order. None if it has no CRCs, or has those of another file."""
     value = metadata.get(_CRCS) if type(metadata) is dict else None
