@@ -157,7 +157,7 @@ def take_turns(stage, repeats, contenders, *, all_are_ours=False):
         # To and fro, since a contender gains from memory that the one before it has just freed.
         for label, (once, checkout) in list(entrants.items())[:: -1 if repeat % 2 else 1]:
             trials = results[label]
-            is_close = label.startswith((*ours, "Run:ai"))
+            is_close = label.startswith((*ours, "Run:ai", "dcp.save"))
             fewest = FEWEST_QUOTED_TRIALS if label.startswith("torch.load") else 1
             if is_close or len(trials) < fewest or trials[0]["seconds"] < _SLOW_S:
                 trials.append(once(checkout))

@@ -321,6 +321,21 @@ def test_a_commit_whose_answer_was_lost_counts(place, overwrite, retries):
     assert place.contents() == {"x": DATA}
 
 
+@on("s3")
+def test_a_lost_answer_is_no_success_once_another_has_replaced_the_file(place):
+    def fault(request):
+        if request.operation == "commit":
+            if len(place.bucket.writes.sent("commit")) == 1:
+                return "lose"
+            place.bucket.put("x", b"theirs")
+        return None
+
+    place.bucket.writes.fault = fault
+    with place.sink() as sink, pytest.raises(ShardloadError, match="another saver replaced"):
+        sink.put("x", DATA, overwrite=True)
+    assert place.contents() == {"x": b"theirs"}
+
+
 @on("s3", "gs")
 def test_the_store_settles_a_race_at_the_last_moment(place):
     def overtake(request):

@@ -82,6 +82,7 @@ def wrong_as_a_whole(name: str) -> ShardloadError:
 
 def upload_is_gone(name: str) -> ShardloadError:
     return ShardloadError(
-        f"{name} cannot be written: its upload was removed from the store. Save it again, and "
-        "check that no lifecycle rule or cleanup job removes uploads that are under way."
+        f"{name} does not hold this save, and its upload is gone from the store. Either another "
+        "saver replaced the file as soon as it was committed, or a lifecycle rule or a cleanup job "
+        "removed the upload. Save it again."
     )
