@@ -16,14 +16,14 @@ def folder(tmp_path):
 
 
 def add(folder, key, name="data"):
-    with folder.entry("test", key) as entry:
+    with folder.entry("ranges", key) as entry:
         (entry.path / name).write_bytes(bytes(MIB))
         return entry.path
 
 
 def test_the_least_recently_used_entry_that_nobody_holds_is_evicted(folder):
     paths = {key: add(folder, key) for key in "abc"}
-    with folder.entry("test", "a"):
+    with folder.entry("ranges", "a"):
         for age, key in enumerate("bca"):
             os.utime(paths[key], (100 - age, 100 - age))
         assert folder.reserve(3 * MIB) is None
@@ -42,7 +42,7 @@ def test_reserved_room_is_not_given_twice(folder):
 
 def test_a_killed_process_holds_nothing_and_its_leavings_are_cleared(folder):
     path = add(folder, "a", "tmp-1")
-    (folder.path / "reserved-1").write_bytes(bytes(3 * MIB))
+    (folder.path / f"reserved-{1:032x}").write_bytes(bytes(3 * MIB))
     hold = "import fcntl,os,sys\nfor p in sys.argv[1:]: fcntl.flock(os.open(p,0),fcntl.LOCK_EX)\n"
     command = [sys.executable, "-c", hold + "print(flush=True); input()"]
     with subprocess.Popen([*command, *folder.path.iterdir()], stdin=-1, stdout=-1) as holder:
@@ -55,7 +55,7 @@ def test_a_killed_process_holds_nothing_and_its_leavings_are_cleared(folder):
 
 
 def test_an_entry_has_one_writer_at_a_time(folder):
-    with folder.entry("test", "a") as one, folder.entry("test", "a") as other:
+    with folder.entry("ranges", "a") as one, folder.entry("ranges", "a") as other:
         with one.writing(0) as first, other.writing(0) as second:
             assert (first, second) == (True, False)
         with other.writing(0) as second:
@@ -82,3 +82,19 @@ def test_a_folder_that_others_could_plant_entries_in_is_refused(tmp_path, monkey
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(PermissionError, match="belongs to another user"):
         CacheFolder(Config(cache_dir=tmp_path / "theirs"))
+
+
+def test_what_else_is_in_the_folder_is_left_alone(tmp_path):
+    """A folder of models may well have a "v1"."""
+    own = [tmp_path / "v1" / name for name in ("model.pt", "removed-layers/a", "unet/tmp.bin")]
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes(MIB))
+    config = Config(cache_dir=tmp_path, cache_bytes=MIB)
+    (tmp_path / "v1").chmod(0o755)
+    with pytest.raises(PermissionError, match="files that are not the cache's"):
+        CacheFolder(config)
+    assert (tmp_path / "v1").stat().st_mode & 0o777 == 0o755
+    (tmp_path / "v1").chmod(0o700)
+    CacheFolder(config).reserve(MIB).close()
+    assert all(path.exists() for path in own)

@@ -8,6 +8,7 @@
         reserved-OWNER        locked by a writer; its length is what that has yet to write
         removed-RANDOM        on its way out
 
+Nothing of any other name is touched.
 The layout is a stored format: another one needs another version.
 """
 
@@ -21,13 +22,14 @@ import stat
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from shardload._base.config import Config
 from shardload._storage.cache import locks
 
 LAYOUT = "v1"
 UNFINISHED = ".part"
+_OWN_NAME = re.compile(r"(ranges|snapshot|reserved|removed)-[0-9a-f]{32}")
 _OWNED = re.compile(r"tmp-([0-9a-f]{32})-")
 # With no limit given, the cache may take this much of what is free or already its own.
 _SHARE_OF_DISK = 0.8
@@ -114,7 +116,7 @@ class CacheFolder:
         self._cache_bytes = config.cache_bytes
         os.close(self._open())
 
-    def entry(self, kind: str, *key: str | int) -> Entry:
+    def entry(self, kind: Literal["ranges", "snapshot"], *key: str | int) -> Entry:
         """Hold the entry for `key`, and mark it as used. A new one is empty."""
         name = f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
         with self._opened() as folder:
@@ -170,7 +172,7 @@ class CacheFolder:
                     reservation.spend(-room)
                 else:
                     reservation = Reservation(self.path / _unique("reserved"), room)
-        for removed in self.path.glob("removed-*"):  # slow, so the lock is not held
+        for removed in self.path.glob("removed-" + "[0-9a-f]" * 32):  # slow, so not under the lock
             with contextlib.suppress(OSError):
                 removed.unlink()
             shutil.rmtree(removed, ignore_errors=True)
@@ -192,7 +194,7 @@ class CacheFolder:
         held, idle, owners = 0, [], set()
         # Reservations first: bytes written meanwhile are then counted twice, and not missed.
         for name in sorted(os.listdir(folder), key=lambda name: not name.startswith("reserved-")):
-            if name.startswith("removed-"):
+            if name.startswith("removed-") or not _OWN_NAME.fullmatch(name):
                 continue
             try:
                 fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
@@ -239,6 +241,11 @@ class CacheFolder:
         try:
             _check_private(self.path, os.fstat(fd))
             if os.fstat(fd).st_mode & 0o077:  # as Kubernetes' fsGroup leaves it
+                if not all(map(_OWN_NAME.fullmatch, os.listdir(fd))):
+                    raise PermissionError(
+                        f"{self.path} has files that are not the cache's. Set cache_dir to a "
+                        "folder that is for the cache alone."
+                    )
                 os.fchmod(fd, 0o700)
         except OSError:
             os.close(fd)
