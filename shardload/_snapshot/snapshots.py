@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from shardload._base.errors import LimitError, ShardloadError
 from shardload._base.text import format_size, printable
@@ -35,7 +35,8 @@ from shardload._storage.source import Source
 from shardload._storage.store import version_of
 from shardload._types.manifest import File
 
-_KIND, _COPY = "snapshot", "copy"
+_KIND: Final = "snapshot"
+_COPY = "copy"
 _HEARTBEAT_S = 0.2
 _MOST_HELD = 64  # each takes a file descriptor
 # What this process was given, the oldest first. No other process evicts these.
@@ -114,9 +115,11 @@ class _Maker:
     def _key_of(self, file: File) -> str:
         """With no version, nothing shows that a copy still holds, so none is ever found."""
         options = self._options
-        identity = self._source.identity(file) or (options.location.realm, file.name)
+        location = options.location
+        store = location.realm, origin.public_options(location.options)
+        identity = self._source.address(file) or (store, file.name)
         version = version_of(file) if file.version or not file.size else uuid.uuid4().hex
-        key = json.dumps([identity, version, options.reading.checksum])
+        key = json.dumps([identity, version, options.reading.checksum], sort_keys=True)
         return hashlib.sha256(key.encode()).hexdigest()
 
     def find_or_make(self) -> Path:

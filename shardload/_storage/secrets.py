@@ -9,10 +9,10 @@ _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
 _HARMLESS_OPTIONS = {"endpoint_url", "region_name", "project", "verify", "signature_version"}
 _SIGNATURE = re.compile(r"(^|&)(sig|(x-amz-|x-goog-)?signature)=", re.IGNORECASE)
-# What S3, GCS, CloudFront and Azure put beside a signature.
+# What S3, GCS, CloudFront, Azure and GitHub put beside a signature.
 _SIGNING = re.compile(
     r"x-amz-.*|x-goog-.*|response-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id"
-    r"|policy|sig|s[eiprstv]|sip|spr|srt|ss|sk(oid|tid|[estv])",
+    r"|policy|jwt|sig|s[eiprstv]|sip|spr|srt|ss|sk(oid|tid|[estv])",
     re.IGNORECASE,
 )
 
@@ -24,6 +24,12 @@ def unsigned(url: str) -> str:
         kept = (pair for pair in query.split("&") if not _SIGNING.fullmatch(pair.split("=")[0]))
         query = "&".join(kept)
     return f"{base}?{query}" if query else base
+
+
+def selectors(url: str, final_url: str, sent: Mapping[str, object]) -> list[str]:
+    """What a web server may choose an object by: who asks, and where it redirects them to."""
+    redirect = {unsigned(final_url)} - {unsigned(url)}
+    return [*_USERINFO.findall(url), *redirect, *map(repr, sorted(sent.items()))]
 
 
 def shown_uri(uri: str) -> str:

@@ -1,5 +1,6 @@
 """Reads that survive a bad network. The one place that retries."""
 
+import hashlib
 import itertools
 import logging
 import math
@@ -13,7 +14,7 @@ from zlib_ng import zlib_ng
 
 from shardload._base.checksums import CRCS, Crc
 from shardload._base.config import MIB, Config
-from shardload._base.errors import IncompleteLoadError
+from shardload._base.errors import IncompleteLoadError, ShardloadError
 from shardload._storage.location import Location
 from shardload._storage.store import Body, NoChecksum, Stalled, Transient, changed
 from shardload._types.checksum import StoredChecksum
@@ -88,8 +89,18 @@ class Source:
         # A weak ETag promises only the same meaning, and a date misses changes within its second.
         if not file.version or file.version.startswith("W/") or " " in file.version:
             return None
-        address = self.store.address(file.path)
+        try:
+            address = self.address(file)
+        except (OSError, ShardloadError):  # reading it will say what is wrong
+            return None
         return None if address is None else (address, file.version, file.size)
+
+    def address(self, file: File) -> str | None:
+        """As `Store.address`, with a digest of its selectors. A version holds only within this."""
+        if (address := self.store.address(file.path)) is None:
+            return None
+        more = self.attempt(file.name, lambda patience_s: self.store.selectors(file, patience_s))
+        return f"{address} {hashlib.sha256(repr(more).encode()).hexdigest()}" if more else address
 
     def names_in(self, folder: str) -> list[str] | None:
         return self.attempt(self.store.name(folder), lambda _: self.store.names_in(folder))

@@ -100,6 +100,10 @@ class Store(ABC):
         """What names the object among all stores, without credentials. None if that is unknown."""
         return None
 
+    def selectors(self, file: File, patience_s: float) -> list[str]:
+        """What else may choose the object at its address. They may be secret."""
+        return []
+
     def names_in(self, folder: str) -> list[str] | None:
         """What is directly in `folder`, subfolders with a final "/". None if it cannot list."""
         return None

@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +17,7 @@ import shardload
 from shardload._cli.app import app
 from shardload._snapshot import inventory, snapshots
 from shardload._storage.cache.folder import CacheFolder
+from tests.support.caches import forked
 from tests.support.folders import contents_of, copies_in, write_model
 from tests.support.hub import Hub
 
@@ -143,12 +142,8 @@ def test_threads_that_ask_at_once_share_one_download(take, bucket, folder):
 def test_a_process_is_waited_for_but_not_once_it_is_stopped_or_killed(take, bucket, folder, config):
     is_reading, may_go_on = threading.Event(), threading.Event()
     on_the_weights(bucket, lambda: (is_reading.set(), may_go_on.wait()))
-    program = f"""
-import shardload
-config = shardload.Config(cache_dir={config.cache_dir!r}, stall_s=60, timeout_s=60)
-shardload.snapshot(**{bucket.at("toy")!r}, config=config)
-"""
-    with subprocess.Popen([sys.executable, "-c", program]) as first, ThreadPoolExecutor(1) as pool:
+    slow = replace(config, stall_s=60, timeout_s=60)
+    with forked(lambda: take(config=slow)) as first, ThreadPoolExecutor(1) as pool:
         try:
             assert is_reading.wait(120)
             [draft] = copies_in(config)
@@ -156,7 +151,7 @@ shardload.snapshot(**{bucket.at("toy")!r}, config=config)
             with pytest.raises(TimeoutError):
                 second.result(3.5)
             assert copies_in(config) == [draft] and draft.name.startswith("tmp")
-            first.send_signal(signal.SIGSTOP)
+            os.kill(first.pid, signal.SIGSTOP)
             assert contents_of(second.result()) == contents_of(folder)
         finally:
             first.kill()

@@ -198,6 +198,37 @@ def test_nothing_secret_is_written_and_a_new_signature_finds_the_entry(bucket, p
         assert path.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("transport", ["auto", "fsspec"])
+@pytest.mark.parametrize("chosen_by", ["query", "redirect", "header", "login"])
+def test_one_url_may_give_two_objects_with_one_etag(chosen_by, transport, bucket, put, folder):
+    """As nginx does, whose ETag is a file's date and size."""
+    states = {"a": STATE, "b": caches.weights(1)}
+    for name, state in states.items():
+        os.utime(put(f"{name}.safetensors", state, checksums=""), (1, 1))
+
+    def intercept(request):
+        if request.path.startswith("/bucket/m") and chosen_by == "redirect":
+            request.reply(302, "", {"Location": f"/bucket/{name}.safetensors"})
+            return True
+        return False
+
+    def rank(group):
+        return dict(shardload.load_shard(**where, config=config, group=group))
+
+    bucket.intercept, config = intercept, patient(cache_dir=folder, transport=transport)
+    for name in "aba":
+        bucket.aliases["m"] = bucket.folder / f"{name}.safetensors"
+        where = {"uri": (url := f"{bucket.url}/bucket/m")} | {
+            "query": {"uri": f"{url}?id={name}&Signature=1"},
+            "header": {"storage_options": {"headers": {"X-Tenant": name}}},
+            "login": {"uri": url.replace("://", f"://{name}:password@")},
+        }.get(chosen_by, {})
+        bucket.take_counts()
+        one, other = run_ranks(2, rank)
+        assert_same(dict(sorted((one | other).items())), states[name], layout=False)
+    assert served(bucket) < 10
+
+
 DAMAGE = {
     "flipped": lambda path, size: caches.flip(path, size // 2),
     "last byte": lambda path, size: caches.flip(path, size - 1),

@@ -11,7 +11,7 @@ from shardload._base.errors import IncompleteLoadError, ShardloadError
 from shardload._storage.backends.web import ignores_range
 from shardload._storage.chained import layers
 from shardload._storage.http.refusal import asked_wait_s
-from shardload._storage.secrets import scrub, shown_uri, unsigned
+from shardload._storage.secrets import scrub, selectors, shown_uri, unsigned
 from shardload._storage.store import (
     Body,
     BufferedBody,
@@ -28,6 +28,7 @@ _VERSION_KEYS = (
     *("generation", "ETag", "etag", "blob_id", "sha", "mtime"),
     *("LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
 )
+_SENT_OPTIONS = ("headers", "auth", "cookies", "params")
 _MISTAKES = (ValueError, TypeError, ImportError, NotImplementedError, AttributeError, KeyError)
 
 
@@ -138,7 +139,20 @@ class FilesystemStore(Store):
         return shown_uri(self.fs.unstrip_protocol(path))
 
     def address(self, path: str) -> str | None:
-        return unsigned(path) if self.uri.startswith(("http://", "https://")) else None
+        return unsigned(path) if self._is_web else None
+
+    def selectors(self, file: File, patience_s: float) -> list[str]:
+        if not self._is_web:
+            return []
+        if file not in self.described:  # another rank has pinned it
+            self.confirm(file)
+        options = {**(self._options.get("client_kwargs") or {}), **self._options}
+        sent = {key: options[key] for key in _SENT_OPTIONS if options.get(key)}
+        return selectors(file.path, self.described[file].get("url", file.path), sent)
+
+    @property
+    def _is_web(self) -> bool:
+        return self.uri.startswith(("http://", "https://"))
 
     def names_in(self, folder: str) -> list[str] | None:
         if "http" in self.fs.protocol:  # its listing scrapes links out of a page

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from huggingface_hub import HfFileSystem, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.errors import EntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers
 
 from shardload._base.config import Config
@@ -49,7 +49,9 @@ class _HubClientStore(FilesystemStore):
             return ShardloadError(
                 f"{name}: HF_HUB_OFFLINE is set. Unset it, or pass the path of a downloaded copy."
             )
-        if isinstance(error, EntryNotFoundError):
+        # A mirror may leave out the header by which the client tells what is absent.
+        is_absent = isinstance(error, HfHubHTTPError) and error.response.status_code == 404
+        if is_absent or isinstance(error, EntryNotFoundError):
             return not_found(name)
         return super().translate(name, error)
 

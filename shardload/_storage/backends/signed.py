@@ -42,6 +42,9 @@ class SignedStore(WebStore):
     def address(self, path: str) -> str | None:
         return self.sdk.address(path)
 
+    def selectors(self, file: File, patience_s: float) -> list[str]:
+        return []
+
     def checksum(self, file: File) -> StoredChecksum:
         return self._checksums.get(file) or self.sdk.checksum(file)
 

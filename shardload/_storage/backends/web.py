@@ -20,7 +20,7 @@ from shardload._base.text import printable
 from shardload._storage.http.connection import DEFAULT_PORTS
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Reply, Transport, endpoint_of
-from shardload._storage.secrets import shown_uri, unsigned
+from shardload._storage.secrets import selectors, shown_uri, unsigned
 from shardload._storage.store import Body, Store, Transient, changed
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
@@ -62,6 +62,7 @@ class WebStore(Store):
         self._routes: dict[tuple[str, bool], _Route] = {}
         self._renewals = 0
         self._checksums: dict[File, StoredChecksum] = {}
+        self._final_urls: dict[File, str] = {}
         self._lock = threading.Lock()
 
     @property
@@ -104,6 +105,11 @@ class WebStore(Store):
     def address(self, path: str) -> str | None:
         return unsigned(path)
 
+    def selectors(self, file: File, patience_s: float) -> list[str]:
+        if file not in self._final_urls and self.stat(file.path, 1, patience_s)[0] != file:
+            raise changed(file)  # since another rank pinned it
+        return selectors(file.path, self._final_urls.get(file, file.path), self._headers)
+
     def join(self, folder: str, name: str) -> str:
         url = urlsplit(folder)
         return url._replace(path=posixpath.join(url.path or "/", quote(name))).geturl()
@@ -129,6 +135,8 @@ class WebStore(Store):
             head = bytearray(min(file.size, head_bytes))
             if head:
                 reply.fill(memoryview(head), patience_s)
+            redirected = self._routes[path, span is not None].redirected
+            self._final_urls[file] = redirected.url if redirected else path
             self.note_checksum(file, reply, ranged=span is not None)
             return file, bytes(head)
         finally:
