@@ -246,6 +246,9 @@ def test_ranks_share_one_read_and_each_others_errors(ranks, bucket, mixtral):
     ranks(3).run(lambda: dist.get_rank() == 1 and load(where, group=False))
     outcomes = ranks(3).outcomes(lambda: load(where, dtype="auto" if dist.get_rank() else "wrong"))
     assert all(isinstance(error, Exception) and "'wrong'" in str(error) for error in outcomes)
+    bucket.put("bare/config.json", (mixtral / "config.json").read_bytes())
+    outcomes = ranks(3).outcomes(load, bucket.at("bare"))
+    assert [type(error) for error in outcomes] == [FileNotFoundError] * 3
     ranks(3).run(load, where)
 
 

@@ -24,6 +24,7 @@ from shardload.transformers import from_pretrained
 from tests.support import model_types, pretrained, samples
 from tests.support.bucket import patient
 from tests.support.compare import assert_same
+from tests.support.hub import Hub
 
 TINY = {"vocab_size": 1100, "hidden_size": 16, "intermediate_size": 16}
 
@@ -206,6 +207,41 @@ def test_a_snapshot_without_weights_leads_to_its_source(bucket, tmp_path):
     model.save_pretrained(bucket.folder / "model")
     path = shardload.snapshot(**where, weights=False, config=patient(cache_dir=tmp_path / "cache"))
     assert_same_state(from_pretrained(AutoModelForCausalLM, **where | {"uri": path}), model)
+    edit(bucket.folder / "model" / "config.json", rms_norm_eps=0.5)
+    with pytest.raises(shardload.SourceChangedError, match=r"config\.json was replaced"):
+        from_pretrained(AutoModelForCausalLM, **where | {"uri": path})
+
+
+def test_a_key_named_model_may_be_a_part_of_the_model(bucket):
+    model = tiny()
+    parts = {name: part.state_dict() for name, part in model.named_children()}
+    bucket.put("parts.pt", parts)
+    loaded = from_pretrained(LlamaForCausalLM, **bucket.at("parts.pt"), config=model.config)
+    assert_same_state(loaded, model)
+
+
+def test_a_folders_url_may_have_a_query(bucket):
+    (model := tiny()).save_pretrained(bucket.folder / "model")
+    url = bucket.at("model", "http")["uri"] + "?sig=hush"
+    queries = set()
+    bucket.intercept = lambda request: queries.add(request.path.partition("?")[2])
+    assert_same_state(from_pretrained(AutoModelForCausalLM, url), model)
+    assert queries == {"sig=hush"}
+
+
+def test_a_mirror_of_the_hub_need_not_say_why_a_file_is_absent(tmp_path, monkeypatch):
+    def intercept(request):
+        if "/resolve/" in request.path and not (hub.folder / request.path.split("/")[-1]).exists():
+            request.reply(404, "")
+            return True
+        return False
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with Hub(tmp_path) as hub:
+        (model := tiny()).save_pretrained(hub.folder)
+        hub.intercept, config = intercept, patient(retries=0)
+        loaded = from_pretrained(AutoModelForCausalLM, **hub.at(""), shardload_config=config)
+    assert_same_state(loaded, model)
 
 
 def test_what_cannot_be_loaded_is_refused_by_name(bucket):
@@ -215,6 +251,13 @@ def test_what_cannot_be_loaded_is_refused_by_name(bucket):
         from_pretrained(peft.PeftModel, **where)
     with pytest.raises(TypeError, match="must be a class"):
         from_pretrained(where["uri"], AutoModelForCausalLM)
+    with pytest.raises(TypeError, match="shardload_config="):
+        from_pretrained(AutoModelForCausalLM, **where, config=patient())
+    with pytest.raises(ValueError, match="'bf16'"):
+        from_pretrained(AutoModelForCausalLM, **where, dtype="bf16")
+    tiny().config.save_pretrained(bucket.folder / "bare")
+    with pytest.raises(FileNotFoundError, match="bucket/bare"):
+        from_pretrained(AutoModelForCausalLM, **bucket.at("bare"))
     with pytest.raises(shardload.UnsupportedFormatError, match="GGUF"):
         from_pretrained(AutoModelForCausalLM, **where, gguf_file="model.gguf")
     with pytest.raises(shardload.ShardloadError, match=r"Transformers 5.*does not call _gone"):

@@ -79,6 +79,7 @@ def from_pretrained(
     with channel.sharing_errors():
         if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
             raise TypeError("the first argument must be a class that has from_pretrained")
+        _check(options)
         asked = load_options(
             _location(uri, storage_options, options),
             storage_options=None,
@@ -104,6 +105,15 @@ def from_pretrained(
     if on_report and reports:
         on_report(functools.reduce(joined, reports))
     return result
+
+
+def _check(options: dict[str, Any]) -> None:
+    """An auto class would ignore the first of these mistakes, and not explain the second."""
+    if isinstance(options.get("config"), Config):
+        raise TypeError("config= is the model's; pass a shardload.Config as shardload_config=")
+    for dtype in map(options.get, ("dtype", "torch_dtype")):
+        if isinstance(dtype, str) and dtype != "auto" and not hasattr(torch, dtype):
+            raise ValueError(f"dtype must be 'auto', a torch.dtype or its name, not {dtype!r}")
 
 
 def _location(uri: Any, storage_options: StorageOptions, options: dict[str, Any]) -> Location:

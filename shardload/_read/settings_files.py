@@ -7,6 +7,7 @@ from shardload._base.config import KIB, MIB
 from shardload._base.errors import damaged
 from shardload._read.restarts import read_confirmed
 from shardload._storage.source import Source
+from shardload._storage.store import require_version
 from shardload._types.manifest import Manifest
 
 LARGEST = 64 * MIB  # a config with 22,000 labels takes 2 MiB
@@ -16,6 +17,7 @@ _USUAL = 16 * KIB
 def read_small(source: Source, path: str) -> bytes | None:
     """All of a file, checked if its store has a checksum. None if it is too large."""
     file, head = source.stat(path, _USUAL, for_checksum=True)
+    require_version(file, source.location.versions)
     return read_confirmed(source, file, head) if file.size <= LARGEST else None
 
 

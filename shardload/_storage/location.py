@@ -101,6 +101,9 @@ class Location:
         return f"{named} {self.uri if self.is_parsed_by_fsspec or '?' in self.uri else self.scheme}"
 
     def child(self, name: str) -> "Location":
+        if self.scheme in ("http", "https"):
+            folder, mark, query = self.uri.partition("?")
+            return replace(self, uri=posixpath.join(folder, name) + mark + query)
         first, *rest = self.uri.split("::") if self.is_parsed_by_fsspec else [self.uri]
         return replace(self, uri="::".join([posixpath.join(first, name), *rest]))
 

@@ -186,14 +186,26 @@ class ModelLoad:
             with arriving(self._options(path, Selection()), self._channel, self.reports) as extra:
                 self._extra |= extra.whole()
         files[:] = [f"{path} (streamed)" for path in files]  # so that no quantizer opens them
-        self._weights = weights = self._reading.enter_context(
-            arriving(self._options(self._checkpoint), self._channel, self.reports)
-        )
+        try:
+            weights = self._open()
+        except UnsupportedFormatError as error:
+            if folder and self._checkpoint == folder.path:  # Transformers found no weights either
+                raise FileNotFoundError(str(error)) from None
+            raise
         return modeling_utils._get_dtype(dtype, None, config, metadata, weights.first_file, *rest)
+
+    def _open(self, *, as_saved: bool = False) -> Weights:
+        asked = self._options(self._checkpoint)
+        reading = arriving(asked, self._channel, self.reports, as_saved=as_saved)
+        self._weights = weights = self._reading.enter_context(reading)
+        return weights
 
     def _load(self, model: Any, _state: Any, _files: Any, load_config: Any) -> Any:
         weights = self._weights
         assert weights is not None
+        if self._fits_better_as_saved(model, weights):
+            self._reading.close()
+            weights = self._open(as_saved=True)
         self._override(model, "_load_pretrained_model", self._load_adapter)
         if self._folder and not any(map(self._folder.has, (CONFIG_NAME, GENERATION_CONFIG_NAME))):
             self._override(model, "adjust_generation_fn", functools.partial(_without_files, model))
@@ -222,6 +234,14 @@ class ModelLoad:
         asked = replace(self._asked, location=location, selection=Selection())
         with arriving(asked, self._channel, self.reports) as weights:
             return _fill(model, weights, {}, load_config, **how)
+
+    def _fits_better_as_saved(self, model: Any, weights: Weights) -> bool:
+        """The key "model" may be no trainer's, but one of the model's own submodules."""
+        if self._asked.selection != Selection():
+            return False
+        own, prefix = model.state_dict().keys(), model.base_model_prefix
+        fitting = sum(name in own or f"{prefix}.{name}" in own for name in weights.pending)
+        return len(own & weights.manifest.tensors.keys()) > fitting
 
     def _is_state_dict_of(self, model: Any, weights: Weights, load_config: Any) -> bool:
         """Some conversions keep a tensor's name, and must not be made a second time."""

@@ -37,12 +37,14 @@ class Weights:
 
 
 @contextmanager
-def arriving(asked: LoadOptions, channel: Channel, reports: list[Report]) -> Iterator[Weights]:
+def arriving(
+    asked: LoadOptions, channel: Channel, reports: list[Report], *, as_saved: bool = False
+) -> Iterator[Weights]:
     """The reads begin at once. Leaving the block reads on to the end, and makes the last checks."""
     readings: list[Selected] = []
 
     def arrange(checkpoint: Checkpoint) -> Selected:
-        selected = model_in(checkpoint)
+        selected = checkpoint.selected if as_saved else model_in(checkpoint)
         names = sorted(selected.tensors, key=dot_natural_key)
         readings.append(replace(selected, tensors={n: selected.tensors[n] for n in names}))
         return readings[-1]
