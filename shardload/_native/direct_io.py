@@ -1,10 +1,12 @@
-"""Reads with O_DIRECT, which needs the offset, the length and the memory to be whole pages."""
+"""Reads and writes with O_DIRECT, whose offset, length and memory must be whole pages."""
 
+import contextlib
 import ctypes
 import os
 
 from shardload._base.config import KIB, MIB
 from shardload._native.arena import huge_pages
+from shardload._native.page_cache import is_on_local_disk
 
 ALIGNMENT = 4 * KIB
 # Read past the end of each block. It holds the next record's header, and often a bias or a norm.
@@ -86,3 +88,20 @@ class DirectReader:
         count = _preadv(self._fd, [pages, self._bounce[:_READ_AHEAD_BYTES]], position)
         self._held = range(position + len(pages), position + count)
         return min(count, len(pages))
+
+
+def write(fd: int, data: memoryview, position: int) -> None:
+    """Large memory that is in step with the file goes around the page cache, for almost no CPU."""
+    lead, done = -position % ALIGNMENT, 0
+    pages = data[lead : len(data) - (position + len(data)) % ALIGNMENT]
+    if len(data) >= _LEAST_IN_PLACE and not _address(pages) % ALIGNMENT and is_on_local_disk(fd):
+        with contextlib.suppress(OSError):  # if the disk is at fault, the ordinary write says so
+            direct = os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_DIRECT)
+            try:
+                done = os.pwrite(direct, pages, position + lead)
+            finally:
+                os.close(direct)
+    for rest, at in ((data[:lead], position), (data[lead + done :], position + lead + done)):
+        while rest:
+            count = os.pwrite(fd, rest, at)
+            rest, at = rest[count:], at + count

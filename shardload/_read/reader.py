@@ -163,12 +163,9 @@ class ChunkReader:
         return 1
 
     def _shift_in(self, buffer: Buffer) -> int:
-        """Where in `buffer` the next bytes must start, for a disk to fill it with no copy."""
+        """Where in `buffer` the next bytes must start, for a disk to read or write it as it is."""
         shift = (self._stream.position - buffer.tensor.data_ptr()) % ALIGNMENT
-        source = self._context.source
-        is_worth_it = (source.store.is_local or source.has_cache) and len(
-            buffer.memory
-        ) >= _SMALL_BYTES
+        is_worth_it = len(buffer.memory) >= _SMALL_BYTES
         return shift if is_worth_it and shift % GRAIN == 0 else 0
 
     def _items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:

@@ -13,6 +13,7 @@ from zlib_ng import zlib_ng
 
 from shardload._base.config import MIB
 from shardload._memory.destinations import Destinations
+from shardload._native import direct_io
 from shardload._native.objects import bytes_of
 from shardload._snapshot import inventory
 from shardload._types.manifest import Record
@@ -38,13 +39,12 @@ class Files(Destinations):
         record, block = self._records[item.record], bytes_of(data)
         path, at = self._paths[record.file], record.offset + start
         self._blocks[path][at] = len(block), zlib_ng.crc32(block)
-        fd, done = os.open(path, os.O_WRONLY), 0
+        fd = os.open(path, os.O_WRONLY)
         try:
-            while done < len(block):
-                done += os.pwrite(fd, block[done:], at + done)
+            direct_io.write(fd, block, at)
         finally:
             os.close(fd)
-        if done >= MIB:
+        if len(block) >= MIB:
             self._unsynced.add(path)
 
     def crc_of(self, path: Path) -> int:

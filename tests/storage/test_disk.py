@@ -8,6 +8,7 @@ import random
 import tempfile
 from collections import Counter
 from contextlib import closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -266,6 +267,28 @@ def test_a_write_in_place_during_the_last_read(cold):
 
     with pytest.raises(shardload.SourceChangedError, match="replaced"):
         read(cold, sizes=overwrite)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_any_range_is_written_from_any_memory(is_refused, folder, monkeypatch):
+    def pwrite(fd, data, position):
+        if is_direct(fd) and is_refused:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        written[is_direct(fd)] += (count := real(fd, data[:MIB], position))
+        return count
+
+    seeded, written, real = random.Random(2), Counter(), os.pwrite
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    edges = sorted({0, 7, 4096, 4097, len(DATA), *seeded.sample(range(len(DATA)), 20)})
+    memory = memoryview(mmap.mmap(-1, len(DATA) + 8192))
+    with (folder / "x").open("wb", 0) as file:
+        for start, stop in seeded.sample([*pairwise(edges)], len(edges) - 1):
+            block = memory[start % 4096 + seeded.choice([0, 0, 0, 64]) :][: stop - start]
+            block[:] = DATA[start:stop]
+            direct_io.write(file.fileno(), block, start)
+    assert (folder / "x").read_bytes() == DATA
+    assert written.total() == len(DATA)
+    assert (written[True] > 4 * MIB) != is_refused
 
 
 def weights(seed=0):
