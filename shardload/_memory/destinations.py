@@ -15,6 +15,9 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 
 
 class Destinations:
+    # Whether each reader calls `place` itself, as suits one that waits for a disk.
+    is_for_any_thread = False
+
     def __init__(self, targets: Sequence[torch.Tensor], items: Sequence[ReadItem]) -> None:
         self.targets = targets
         self._items: dict[int, list[ReadItem]] = defaultdict(list)

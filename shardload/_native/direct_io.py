@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 
 from shardload._base.config import KIB, MIB
@@ -92,9 +93,11 @@ class DirectReader:
 
 def write(fd: int, data: memoryview, position: int) -> None:
     """Large memory that is in step with the file goes around the page cache, for almost no CPU."""
-    lead, done = -position % ALIGNMENT, 0
-    pages = data[lead : len(data) - (position + len(data)) % ALIGNMENT]
-    if len(data) >= _LEAST_IN_PLACE and not _address(pages) % ALIGNMENT and is_on_local_disk(fd):
+    # No page of the cache may lie under both kinds of write.
+    unit = max(ALIGNMENT, mmap.PAGESIZE, os.fstat(fd).st_blksize)
+    lead, done = -position % unit, 0
+    pages = data[lead : max(0, len(data) - (position + len(data)) % unit)]
+    if len(pages) >= _LEAST_IN_PLACE and not _address(pages) % ALIGNMENT and is_on_local_disk(fd):
         with contextlib.suppress(OSError):  # if the disk is at fault, the ordinary write says so
             direct = os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_DIRECT)
             try:

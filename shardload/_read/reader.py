@@ -212,10 +212,15 @@ class ChunkReader:
         self._object_crcs.clear()
 
     def _pass_on(self, buffer: Buffer, segments: list[Segment]) -> None:
-        if segments and isinstance(self._into, Destinations):
-            self._landings.append(self._placer.submit(self._into, buffer, segments))
-        else:
+        if not (segments and isinstance(into := self._into, Destinations)):
             self._ring.give_back(buffer)
+        elif into.is_for_any_thread:
+            try:
+                self._placer.place(into, buffer.tensor, segments)
+            finally:
+                self._ring.give_back(buffer)
+        else:
+            self._landings.append(self._placer.submit(into, buffer, segments))
 
 
 def byteswap(data: memoryview, width: int) -> None:

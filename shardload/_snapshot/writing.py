@@ -25,6 +25,8 @@ _SYNC_EVERY_S = 0.02
 class Files(Destinations):
     """`paths` are by the index of the file, and exist. `items` are whole records."""
 
+    is_for_any_thread = True
+
     def __init__(self, records: Sequence[Record], paths: Sequence[Path]) -> None:
         self.items = [ReadItem(n, 0, r.nbytes, 0, torch.uint8) for n, r in enumerate(records)]
         super().__init__([torch.empty(0, dtype=torch.uint8, device="cpu")], self.items)
