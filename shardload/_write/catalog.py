@@ -114,7 +114,7 @@ class Catalog:
         @functools.cache
         def hash_of(share: Share) -> int:
             blocks = [(box, fingerprint(block, queues)) for box, block in share.blocks]
-            text = repr((share.shape, share.dtype, blocks))
+            text = repr((share.shape, share.dtype, share.mesh is None, blocks))
             return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
 
         sums = numpy.zeros((len(keys), 2, 2), numpy.uint64)

@@ -54,6 +54,7 @@ def _padded(block: torch.Tensor) -> int:
     return block.nbytes + -block.nbytes % _ALIGNMENT
 
 
+@torch.inference_mode()  # `memory` may have been made under it
 def copied(shares: dict[Key, Share], memory: HostMemory, queues: Queues) -> dict[Key, Share]:
     """The same shares, over `memory`. The copies have landed when it returns."""
     at, new = 0, dict[Share, Share]()

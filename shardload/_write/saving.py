@@ -57,6 +57,7 @@ class _Save:
             self._history = _histories.setdefault(channel.path, _History())
         self._outcome, self._stop = Outcome(), threading.Event()
         self._may_return, self._has_begun = threading.Event(), False
+        self._is_launched = threading.Lock()
         self._session: Session | None = None
         self._failure: BaseException | None = None
         self._memory: HostMemory | None = None
@@ -65,36 +66,38 @@ class _Save:
         self._previous = self._history.last
 
     def start(self, prepare: Callable[[], Job]) -> Outcome:
-        thread = threading.Thread(target=self._run, name="shardload-save", daemon=True)
         try:
             try:
                 self._prepare(prepare)
             except Exception as error:
                 self._failure = error
-            self._launch(thread)
+            self._launch()
             self._may_return.wait()
         except BaseException:
+            # The other ranks must hear of it, and the upload must be aborted.
             self._stop.set()
             self._outcome.is_seen = True
-            with contextlib.suppress(RuntimeError):  # it has been started
-                self._launch(thread)
-            if thread.ident:
-                self._outcome.wait_for_end()
+            if not self._is_launched.locked():
+                self._launch()
+            self._outcome.wait_for_end()
             raise
-        if not self._has_begun:
+        if not (self._is_background and self._has_begun):
+            if self._history.last is self._outcome:  # its error would keep the object alive
+                self._history.last = None
             self._outcome.result()
         return self._outcome
 
-    def _launch(self, thread: threading.Thread) -> None:
-        thread.start()
+    def _launch(self) -> None:
+        threading.Thread(target=self._run, name="shardload-save", daemon=True).start()
         if self._takes_turn:
             self._history.last = self._outcome
 
     def _prepare(self, prepare: Callable[[], Job]) -> None:
         background.wait_for_all()
-        if self._previous:
-            self._previous.wait_for_end()
-            self._previous.raise_if_unseen()
+        if previous := self._previous:
+            previous.wait_for_end()
+            self._previous = None
+            previous.raise_if_unseen()
         job = prepare()
         self._outcome.uri, contents = job.location.name, job.contents
         queues = Queues(contents.shares.values())
@@ -110,6 +113,8 @@ class _Save:
         self._session = Session(job, self._channel, queues, self._stop)
 
     def _run(self) -> None:
+        if not self._is_launched.acquire(blocking=False):  # Ctrl-C came while it was starting
+            return
         outcome = self._outcome
         try:
             report = self._meet_and_write()
@@ -125,7 +130,7 @@ class _Save:
             self._may_return.set()
 
     def _meet_and_write(self) -> Report:
-        if self._previous:
+        if self._previous:  # the caller was interrupted while it waited
             self._previous.wait_for_end()
         # The caller waits for this step, since a group's first makes the links by its collectives.
         session = self._channel.together(self._prepared)

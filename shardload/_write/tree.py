@@ -32,7 +32,9 @@ def is_container(value: object) -> bool:
 
 
 def _is_name(key: object) -> bool:
-    return type(key) in _SCALARS or (type(key) is tuple and all(map(_is_name, key)))
+    if type(key) is tuple:
+        return all(map(_is_name, key))
+    return type(key) in _SCALARS and type(key) is not bytes  # which are pickled as a call
 
 
 def walk(obj: object) -> list[tuple[Path, Any, bool]]:

@@ -95,3 +95,19 @@ def test_torchs_own_load_hooks_are_told_from_others():
 def test_tensor_classes_with_operators_of_their_own():
     kinds = torch.Tensor, torch.nn.Parameter, type("Traced", (torch.Tensor,), {})
     assert list(map(torch_internals.has_own_operators, kinds)) == [False, False, True]
+
+
+def test_what_saving_needs():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+    tensor = torch.ones(2)
+    assert torch_internals.storage_identity(tensor[1:]) == torch_internals.storage_identity(tensor)
+    typed = torch_internals.typed_storage(tensor.untyped_storage(), torch.float)
+    assert torch_internals.untyped_storage(typed) is tensor.untyped_storage()
+    function, (data, *rest) = torch.nn.Parameter(tensor).__reduce_ex__(2)
+    assert torch_internals.as_saved_parameter(data, True) == (function, (data, *rest))
+    assert type(torch_internals.arrived(AsyncCollectiveTensor(tensor))) is torch.Tensor
+    assert torch_internals.is_sharded_tensor(
+        torch_internals.valueless_tensor(ShardedTensor, [], None)
+    )
