@@ -90,6 +90,7 @@ def test_subgroups_save_side_by_side(ranks, tmp_path):
 
 
 def save_with_a_signal(path, number, victim):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
     write = Sink.write
 
     def signalled(sink, *arguments):

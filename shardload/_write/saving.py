@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from shardload._base.errors import release_frames
-from shardload._distributed.channel import Channel
+from shardload._distributed.channel import MEETING_S, Channel
 from shardload._distributed.devices import Device
 from shardload._distributed.group_channel import GroupChannel
 from shardload._distributed.process_groups import channel_for
@@ -72,7 +72,8 @@ class _Save:
             except Exception as error:
                 self._failure = error
             self._launch()
-            self._may_return.wait()
+            while not self._may_return.wait(MEETING_S):
+                pass  # a signal that went to another thread does not end a wait
         except BaseException:
             # The other ranks must hear of it, and the upload must be aborted.
             self._stop.set()

@@ -15,7 +15,7 @@ from shardload._write.memory import Queues, cut_up, storage_bytes, viewed
 from shardload._write.plan import Block, Part, Plan
 
 # Eight threads can pack, or copy from a device, at once.
-_RING_BYTES = 16 * MIB
+RING_BYTES = 16 * MIB
 
 
 class Piece(NamedTuple):
@@ -33,7 +33,7 @@ class Supply:
 
     def __init__(self, queues: Queues, config: Config) -> None:
         self._queues = queues
-        self._ring = Ring(min(_RING_BYTES, config.staging_bytes), queues.pinned_for)
+        self._ring = Ring(min(RING_BYTES, config.staging_bytes), queues.pinned_for)
 
     def is_in_place(self, block: Block) -> bool:
         """Whether its bytes can be sent from where they are."""

@@ -282,3 +282,25 @@ def test_the_group_works_after_a_load_that_failed_on_one_rank(on_ranks, folder, 
         assert "no luck" in error if step else error.startswith("CorruptCheckpointError")
     on_ranks(add_up)
     on_ranks(load_a_shard, folder / "x.pt", "replicate", None)
+
+
+def save_sharded(device, folder):
+    model = network(device)
+    model.load_state_dict(trained()["model"])
+    fully_shard(model, mesh=DeviceMesh(device, list(range(dist.get_world_size()))))
+    state = {"model": model.state_dict(), "plain": weights()["w0"].to(device)}
+    config = dataclasses.replace(TIGHT, chunk_bytes="100KiB")
+    shardload.save(state, folder / "now.pt", config=config)
+    future = shardload.async_save(state, folder / "later.pt", config=config)
+    for tensor in *state["model"].values(), state["plain"]:
+        tensor.zero_()
+    dist.all_reduce(torch.ones(1, device=device))
+    future.result()
+
+
+def test_saves(on_ranks, tmp_path):
+    on_ranks(save_sharded, tmp_path)
+    for name in "now.pt", "later.pt":
+        saved = torch.load(tmp_path / name)
+        assert_on("cpu", saved["model"], trained()["model"])
+        assert saved["plain"].cpu().equal(weights()["w0"])

@@ -32,7 +32,7 @@ def held_back():
 
 
 def test_the_file_has_the_values_at_the_call_while_the_group_is_in_use(tmp_path):
-    torch.save(WHOLE, tmp_path / "other.pt")
+    torch.save({"w": -WHOLE}, tmp_path / "other.pt")
     all_changed = threading.Barrier(3)
 
     def train(group):
@@ -41,7 +41,7 @@ def test_the_file_has_the_values_at_the_call_while_the_group_is_in_use(tmp_path)
         future = shardload.async_save(state, tmp_path / "a.pt", group=group)
         shard.to_local().neg_(), plain.zero_(), state["log"].append(2)
         state[f"own{group.rank()}"]["seen"] += 1
-        shardload.load_into({"": shard}, tmp_path / "other.pt", group=group)
+        shardload.load_into({"w": shard}, tmp_path / "other.pt", group=group)
         assert not (future.done() or future.cancel() or (tmp_path / "a.pt").exists())
         all_changed.wait(30)
         used = group.collectives.copy()

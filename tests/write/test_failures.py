@@ -102,7 +102,9 @@ def test_ctrl_c_on_one_rank(path):
     assert_as_before(path)
 
 
-def test_ctrl_c_while_parts_are_written(path):
+def test_ctrl_c_while_parts_are_written(path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     write, interrupt, is_stopped = Sink.write, Sink.interrupt, threading.Event()
 
     def slow(sink, upload, index, views):

@@ -105,10 +105,14 @@ def test_rows_are_sent_to_the_store_from_the_tensors_own_memory(saved, traffic):
 
 def test_staging_is_bounded(saved):
     config, made = shardload.Config(chunk_bytes=1024, staging_bytes=3072), []
-    of_size = Buffer.of_size
-    with mock.patch.object(
-        writer, "Buffer", mock.Mock(of_size=lambda n: made.append(n) or of_size(n))
-    ):
+
+    class Watched(Buffer):
+        @classmethod
+        def of_size(cls, nbytes):
+            made.append(nbytes)
+            return Buffer.of_size(nbytes)
+
+    with mock.patch.object(writer, "Buffer", Watched):
         assert_same(saved(2, lambda r: by_rows(WHOLE, 2, r, dim=1), config)[0], WHOLE)
     assert 0 < sum(made) <= 2 * 3072
 
@@ -236,7 +240,7 @@ def tied_on_rank_0(rank):
         (lambda r: {} if r else {"w": by_rows(WHOLE, 2, r)}, "Every rank of its mesh"),
         (lambda r: {"w": by_hand(WHOLE, WHOLE.shape, (Partial(),), (0, 1), r)}, "'Partial'"),
         (lambda r: {"w": by_hand(WHOLE.to("meta"), (64, 48), (Replicate(),), (0, 1), r)}, "meta"),
-        (tied_on_rank_0, "is tied to 'v' on rank 0"),
+        (tied_on_rank_0, "is tied to 'model.v' on rank 0"),
     ],
 )
 def test_all_ranks_are_told_which_name_is_at_fault(make, cause, refused):
@@ -246,6 +250,14 @@ def test_all_ranks_are_told_which_name_is_at_fault(make, cause, refused):
 
 def test_ranks_must_name_one_file(refused):
     assert "group=False" in refused(2, lambda rank: WHOLE, lambda rank: f"{rank}.pt")
+
+
+def test_ranks_must_pass_the_same_arguments(tmp_path):
+    def save(group):
+        options = {"format": "safetensors", "max_shard_size": 1 + group.rank() * 10**6}
+        shardload.save({"a": WHOLE, "b": -WHOLE}, tmp_path, group=group, **options)
+
+    assert all("the same arguments" in str(error) for error in outcomes_of_ranks(2, save))
 
 
 def test_a_store_that_takes_parts_in_order_gets_them_from_rank_0():
