@@ -60,7 +60,7 @@ def save_while_training(kind, folder):
 def test_a_model_and_its_optimizer_are_saved_while_training_goes_on(kind, ranks, tmp_path):
     for number, want in enumerate(ranks(4).run(save_while_training, kind, tmp_path)[0]):
         got = torch.load(tmp_path / f"{number}.pt", weights_only=True, mmap=True)
-        assert_same(got, want, layout=False)
+        assert_same((dict(got[0]), got[1]), want, layout=False)
         assert got[0]["3.weight"].data_ptr() == got[0]["2.weight"].data_ptr()
         assert shardload.verify(tmp_path / f"{number}.pt").checksum == "verified"
 
