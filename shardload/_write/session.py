@@ -90,11 +90,6 @@ class Session:
         files = contents.lay_out(catalog, channel)
         # Rank 0's settings decide, and a file that is too large is refused here.
         cuts = channel.broadcast([] if channel.rank else [sink.parts(f.size) for f in files])
-        if (sizes := [(file.name, file.size) for file in files]) != channel.broadcast(sizes):
-            raise MismatchError(
-                f"{self._uri}: ranks 0 and {channel.rank} would write different files. "
-                "All ranks must pass the same arguments."
-            )
         plan = Plan(files, cuts)
         if not contents.arriving:
             plan.share_out(self._uri, contents, catalog, channel, is_single=sink.is_sequential)

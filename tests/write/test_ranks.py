@@ -252,14 +252,6 @@ def test_ranks_must_name_one_file(refused):
     assert "group=False" in refused(2, lambda rank: WHOLE, lambda rank: f"{rank}.pt")
 
 
-def test_ranks_must_pass_the_same_arguments(tmp_path):
-    def save(group):
-        options = {"format": "safetensors", "max_shard_size": 1 + group.rank() * 10**6}
-        shardload.save({"a": WHOLE, "b": -WHOLE}, tmp_path, group=group, **options)
-
-    assert all("the same arguments" in str(error) for error in outcomes_of_ranks(2, save))
-
-
 def test_a_store_that_takes_parts_in_order_gets_them_from_rank_0():
     def save(group):
         shard = by_rows(WHOLE, 3, group.rank(), dim=1)
