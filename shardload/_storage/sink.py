@@ -105,7 +105,7 @@ class Sink:
         """Store one part. `views` are not copied, and must not change until this returns."""
         if self._is_interrupted:
             raise Interrupted
-        pieces = [view.cast("B") for view in map(memoryview, views) if view.nbytes]
+        pieces = [view.cast("B") for each in views if (view := memoryview(each)).nbytes]
         start, stop = upload.parts.span(index)
         if not 0 <= index < upload.parts.count or sum(map(len, pieces)) != stop - start:
             raise ValueError(f"{self._name(upload)}: these are not the bytes of a part {index}")

@@ -136,8 +136,9 @@ def test_moving_and_removing(place):
     with place.sink() as sink:
         sink.put("x", DATA)
         sink.put("taken", b"")
-        with pytest.raises(FileExistsError):
-            sink.move("x", "taken")
+        for taken in ("taken", "x"):
+            with pytest.raises(FileExistsError):
+                sink.move("x", taken)
         with pytest.raises(FileNotFoundError):
             sink.move("none", "other")
         sink.move("x", "a/y")

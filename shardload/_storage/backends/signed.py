@@ -32,6 +32,7 @@ class SignedStore(WebStore):
                 return answer
             if not self._relocated(answer, renewals, may_catch_up):
                 break
+        assert isinstance(answer, Refusal)
         if self.is_stale(answer):
             raise self._renew_or_fail(path, answer, renewals)
         return answer

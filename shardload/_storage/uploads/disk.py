@@ -153,7 +153,7 @@ class DiskUploader(Uploader):
         with self._translating(path, "cannot be moved"):
             os.lstat(path)
             _make_folder(Path(new_path).parent)
-            if not _rename_unless_taken(path, new_path):
+            if os.path.lexists(new_path) or not _rename_unless_taken(path, new_path):
                 raise already_exists(self.name(new_path))
             for folder in {os.path.dirname(path), os.path.dirname(new_path)}:
                 sync_folder(folder)

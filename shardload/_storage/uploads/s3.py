@@ -221,7 +221,9 @@ class S3Uploader(BucketUploader):
         def copy(index: int) -> PartReceipt:
             start, stop = parts.span(index)
             span = {"CopySourceRange": f"bytes={start}-{stop - 1}"} if parts.count > 1 else {}
-            done = self._call(new_path, "upload_part_copy", PartNumber=index + 1, **origin, **span)
+            done = self._call(
+                new_path, "upload_part_copy", (), PartNumber=index + 1, **origin, **span
+            )
             return PartReceipt(index, 0, done["CopyPartResult"]["ETag"])
 
         try:
