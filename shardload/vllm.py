@@ -27,6 +27,7 @@ from shardload._planning.selection import Selected, records_under
 from shardload._read.checkpoint import Checkpoint, run
 from shardload._read.options import LoadOptions
 from shardload._read.report import Report
+from shardload._storage import origin
 from shardload._storage.location import Location
 from shardload._storage.source import Source
 from shardload._storage.store import version_of
@@ -158,7 +159,9 @@ class ModelLoader(DefaultModelLoader):
         uri = self._settings.get("uri") if is_served else None
         root = Location.of(uri or _own_uri(source.model_or_path, source.revision))
         # One store's credentials are no settings for another.
-        if root.scheme == Location.of(self._settings.get("uri", root)).scheme:
+        snapshot = self._served if self._served and origin.source_name(self._served) else None
+        own = Location.of(self._settings.get("uri") or snapshot or root)
+        if origin.followed(root).scheme == origin.followed(own).scheme:
             root = Location.of(root, self._settings.get("storage_options"))
         root = root.child(source.subfolder) if source.subfolder else root
         patterns = source.allow_patterns_overrides

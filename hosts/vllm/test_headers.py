@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from vllm.config import LoadConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models.adapters import _load_st_projector
 
@@ -15,6 +16,7 @@ import shardload
 from hosts.vllm import engine
 from integration.support.ranks import Ranks
 from shardload._hosts.vllm import config_only
+from shardload.vllm import ModelLoader
 from tests.support.bucket import PATIENT
 from tests.support.compare import assert_same
 
@@ -177,3 +179,17 @@ def test_each_rank_reads_only_its_own_experts(bucket, tmp_path):
             assert shared.bytes_read == sum(t.nbytes for t in tensors.values()) - experts
             assert own.bytes_read == experts // 2 and len(own.ranks) == 1
             assert required.checksum == "verified" and set(reloaded) == set(tensors)
+
+
+def test_a_snapshots_credentials_do_not_go_to_a_draft_models_store(bucket, tmp_path):
+    path = Saved(bucket, tmp_path).snapshot().model_config.model
+    options = bucket.storage_options("s3")
+    loader = ModelLoader(LoadConfig(model_loader_extra_config={"storage_options": options}))
+    loader._served = path
+
+    def options_for(model):
+        source = loader.Source(model, None, allow_patterns_overrides=["model.safetensors"])
+        return loader._checkpoints(source, model == path)[0].options
+
+    assert options_for(path) == options_for("s3://bucket/draft") == options
+    assert options_for("owner/draft") == {}
