@@ -16,6 +16,7 @@ from shardload._write.memory import Queues, as_bytes, copy_bytes
 from shardload._write.shares import Share
 
 _ALIGNMENT = 64
+_USUAL = torch.uint8, torch.float32, torch.float16, torch.bfloat16
 _PORTABLE = 1  # pinned for every device
 
 
@@ -79,7 +80,7 @@ def copied(shares: dict[Key, Share], memory: HostMemory, queues: Queues) -> dict
 
 def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], is_pinned: bool) -> None:
     for target, source in pairs:
-        if source.is_contiguous() and source.dtype in (torch.uint8, torch.float32, torch.bfloat16):
+        if source.is_contiguous() and source.dtype in _USUAL:
             target.copy_(source, is_pinned)
         else:  # not every dtype has a copy that keeps its bits
             copy_bytes(as_bytes(target), as_bytes(source), is_pinned)

@@ -1,8 +1,11 @@
 """Has torch pickle an object as if its DTensors were whole, without touching a tensor's values."""
 
 import copyreg
+import functools
 import io
+import math
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -61,15 +64,21 @@ _NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 def whole_tensor(like: torch.Tensor, key: Key) -> tuple[Any, tuple[Any, ...]]:
     """How torch pickles a contiguous CPU tensor of that shape and dtype, over a record."""
     is_parameter, shape = isinstance(like, torch.nn.Parameter), tuple(like.shape)
-    empty = torch.empty(0, dtype=like.dtype, device="cpu")
-    empty.requires_grad = like.requires_grad and not is_parameter
-    function, (storage, offset, _, _, *rest) = empty.__reduce_ex__(PROTOCOL)  # type: ignore[misc,str-unpack]
-    nbytes = like.numel() * like.dtype.itemsize
-    stored = Stored(key, nbytes, dtype_of(storage), "cpu")
-    arguments = stored, offset, shape, contiguous_stride(shape), *rest
+    function, storage_dtype, rest = _when_empty(like.dtype, like.requires_grad and not is_parameter)
+    stored = Stored(key, math.prod(shape) * like.dtype.itemsize, storage_dtype, "cpu")
+    own = (OrderedDict() if isinstance(value, dict) else value for value in rest)  # its hooks
+    arguments = stored, 0, shape, contiguous_stride(shape), *own
     if is_parameter:
         return torch_internals.as_saved_parameter(Call(function, arguments), like.requires_grad)
     return function, arguments
+
+
+@functools.cache
+def _when_empty(dtype: torch.dtype, requires_grad: bool) -> tuple[Any, torch.dtype | None, Any]:
+    """Torch's function, its storage's dtype, and its arguments after the strides."""
+    empty: Any = torch.empty(0, dtype=dtype, device="cpu", requires_grad=requires_grad)
+    function, (storage, _, _, _, *rest) = empty.__reduce_ex__(PROTOCOL)
+    return function, dtype_of(storage), rest
 
 
 def dtype_of(storage: object) -> torch.dtype | None:

@@ -1,5 +1,6 @@
 """What one rank has of one record."""
 
+import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
@@ -14,7 +15,7 @@ from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
 from shardload._model.layout import is_dtensor, is_strided, local_of, spec_of
 from shardload._types.geometry import Box, Region, Shape
-from shardload._types.mesh_cuts import local_boxes
+from shardload._types.mesh_cuts import Spec, local_boxes
 
 
 class MeshPlace(NamedTuple):
@@ -55,12 +56,15 @@ def share_of(uri: str, name: str, tensor: Any) -> Share:
     if local.is_meta and tensor.numel():
         raise MismatchError(f"{uri}: {quoted(name)} is on the meta device, so it has no values.")
     require_memory(uri, name, local)
-    local, shape = local.resolve_conj().resolve_neg(), tuple(tensor.shape)
+    if local.is_conj() or local.is_neg():
+        local = local.resolve_conj().resolve_neg()
+    shape = tuple(tensor.shape)
     if not is_dtensor(tensor):
         return Share(shape, local.dtype, [(Box.whole(shape), local)] if local.numel() else [])
     spec = spec_of(tensor)
+    cuts = tuple(spec.placements), tuple(spec.shard_order.items()), spec.strides_mean_order
     try:
-        boxes = local_boxes(spec, tuple(local.shape))
+        boxes = _boxes(shape, spec.mesh, spec.coordinate, cuts, tuple(local.shape))
     except NotImplementedError as error:
         raise MismatchError(
             f"{uri}: {quoted(name)} {error}, so no rank's part is a slice of its values. "
@@ -69,12 +73,19 @@ def share_of(uri: str, name: str, tensor: Any) -> Share:
     blocks = [
         (box, local if box.shape == local.shape else local[Box(at, box.shape).slices])
         for box, at in boxes
-        if 0 not in box.shape
     ]
     axes = tuple(n for n, placed in enumerate(spec.placements) if placed.kind != "Replicate")
-    cuts = tuple(map(tuple, spec.placements)), *spec.shard_order.items(), spec.strides_mean_order
     place = MeshPlace(_name_of(tensor.device_mesh), spec.coordinate, axes, cuts)
     return Share(shape, local.dtype, blocks, place)
+
+
+@functools.lru_cache(maxsize=256)  # a model has few shapes, and many tensors
+def _boxes(
+    shape: Shape, mesh: Shape, coordinate: Shape | None, cuts: Any, local_shape: Shape
+) -> list[tuple[Box, Shape]]:
+    placements, order, strides_mean_order = cuts
+    spec = Spec(shape, mesh, coordinate, placements, dict(order), strides_mean_order)
+    return [(box, at) for box, at in local_boxes(spec, local_shape) if 0 not in box.shape]
 
 
 def require_memory(uri: str, name: str, tensor: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from shardload._base import torch_internals
 from shardload._base.errors import MismatchError
+from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
 from shardload._distributed.channel import Channel
 from shardload._formats.torch.zip_writer import PersistentId
@@ -18,7 +19,7 @@ from shardload._types.geometry import Box
 from shardload._write import pickling, tree
 from shardload._write.catalog import Catalog
 from shardload._write.contents import Contents, Leaf
-from shardload._write.memory import region_of, storage_bytes
+from shardload._write.memory import storage_bytes
 from shardload._write.pickling import Call, Pickled, Stored
 from shardload._write.shares import Share, require_memory, share_of
 from shardload._write.tree import Path
@@ -31,6 +32,7 @@ _NOTHING = ()
 class TorchFile(Contents):
     """A leaf's key is `(path,)`, and that of the nth record pickled within it `(path, n)`."""
 
+    @gc_paused()
     def __init__(self, uri: str, obj: object, *, is_alone: bool) -> None:
         super().__init__({})
         self._uri, nodes = uri, tree.walk(obj)
@@ -194,7 +196,8 @@ class _Finder(pickling.Pickler):
             return NotImplemented
         share = share_of(self._uri, name, obj)
         places = [
-            (box, torch_internals.storage_identity(b), region_of(b)) for box, b in share.blocks
+            (box, torch_internals.storage_identity(b), b.storage_offset(), b.stride())
+            for box, b in share.blocks
         ]
         identity = (share.shape, share.dtype, share.mesh, *places) if places else object()
         return pickling.whole_tensor(obj, self._note(identity, share))
