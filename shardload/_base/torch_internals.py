@@ -196,6 +196,18 @@ def strides_mean_order(dtensor: Any) -> bool:
     return bool(dtensor._spec.use_strided_shard_as_shard_order)
 
 
+def cuts_of(dtensor: Any) -> tuple[Any, ...]:
+    """All of its spec but the mesh and the shape, to look things up by."""
+    spec = dtensor._spec
+    kinds = tuple(map(type, spec.placements))  # a subclass of Shard may equal a Shard
+    return spec.placements, kinds, spec.shard_order, spec.use_strided_shard_as_shard_order
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local`, at a fraction of its cost."""
+    return dtensor._local_tensor
+
+
 def dtensor_spec(dtensor: Any) -> Any:
     return dtensor._spec
 

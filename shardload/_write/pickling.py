@@ -1,4 +1,4 @@
-"""Has torch pickle an object as if its DTensors were whole, without touching a tensor's values."""
+"""Pickles as `torch.save` does, by torch's own reducers, with records in place of storages."""
 
 import copyreg
 import functools
@@ -6,24 +6,15 @@ import io
 import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from shardload._base import torch_internals
-from shardload._formats.torch.zip_writer import PROTOCOL, PersistentId, Skeleton, skeleton_of
+from shardload._formats.torch.zip_writer import PROTOCOL, Stored, reference
 from shardload._types.file_layout import Key
 from shardload._types.geometry import contiguous_stride
-
-
-class Stored(NamedTuple):
-    """Stands in a pickle for a storage whose bytes are a record."""
-
-    key: Key
-    nbytes: int
-    dtype: torch.dtype | None  # None if it is untyped
-    device: str
 
 
 class Pickled(NamedTuple):
@@ -86,37 +77,24 @@ def dtype_of(storage: object) -> torch.dtype | None:
 
 
 class Pickler(pickle.Pickler):
-    """It knows `Stored` as well as storages. `storages` is filled as it goes."""
+    """For one object, in which a `Stored` stands for a storage."""
 
-    def __init__(self, file: io.BytesIO, torch_id: PersistentId) -> None:
-        self._torch_id, self.storages = torch_id, list[Stored]()
-        self._stand_ins: dict[tuple[Key, torch.dtype], torch.UntypedStorage] = {}
-        super().__init__(file, PROTOCOL)
+    def __init__(self) -> None:
+        self._file, self._storages = io.BytesIO(), list[Stored]()
+        self._numbers: dict[tuple[Key, torch.dtype], int] = {}
+        super().__init__(self._file, PROTOCOL)
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) is not Stored:
             return None
-        identity = obj.key, obj.dtype or torch.uint8
-        if (storage := self._stand_ins.get(identity)) is None:
-            storage = self._stand_ins[identity] = torch.UntypedStorage(obj.nbytes, device="meta")
-            self.storages.append(obj)
-        typed = torch_internals.typed_storage(storage, obj.dtype) if obj.dtype else storage
-        tag, kind, number, _, count = self._torch_id(typed)
-        return tag, kind, number, obj.device, count
+        number = self._numbers.setdefault((obj.key, obj.dtype or torch.uint8), len(self._storages))
+        if number == len(self._storages):
+            self._storages.append(obj)
+        return reference(number, obj)
 
-
-def pickled(
-    obj: object, pickler: Callable[[io.BytesIO, PersistentId], Pickler] = Pickler
-) -> tuple[Pickled, Skeleton]:
-    found = []
-
-    def dump(file: io.BytesIO, torch_id: PersistentId) -> None:
-        own = pickler(file, torch_id)
-        own.dump(obj)
-        found.append(Pickled(file.getvalue(), own.storages))
-
-    skeleton = skeleton_of(dump)
-    return found.pop(), skeleton
+    def pickled(self, obj: object) -> Pickled:
+        self.dump(obj)
+        return Pickled(self._file.getvalue(), self._storages)
 
 
 class _InertUnpickler(pickle._Unpickler):

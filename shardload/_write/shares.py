@@ -1,6 +1,5 @@
 """What one rank has of one record."""
 
-import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
@@ -13,9 +12,9 @@ import torch
 from shardload._base import torch_internals
 from shardload._base.errors import MismatchError
 from shardload._base.text import quoted
-from shardload._model.layout import is_dtensor, is_strided, local_of, spec_of
+from shardload._model.layout import is_dtensor, is_strided, spec_of
 from shardload._types.geometry import Box, Region, Shape
-from shardload._types.mesh_cuts import Spec, local_boxes
+from shardload._types.mesh_cuts import local_boxes
 
 
 class MeshPlace(NamedTuple):
@@ -42,12 +41,14 @@ class Share:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-_mesh_names: dict[int, bytes] = {}
+_Placed = tuple[list[tuple[Box, Shape]], MeshPlace]
+_known: dict[int, dict[Hashable, _Placed]] = {}  # by mesh
 
 
 def share_of(uri: str, name: str, tensor: Any) -> Share:
     """Of a plain tensor or a DTensor, whose memory it refers to."""
-    local = torch_internals.arrived(local_of(tensor))
+    local = torch_internals.local_tensor(tensor) if is_dtensor(tensor) else tensor
+    local = torch_internals.arrived(local).detach()
     if not is_strided(local):
         raise MismatchError(
             f"{uri}: {quoted(name)} is sparse, quantized or of a class that keeps its own values "
@@ -61,47 +62,47 @@ def share_of(uri: str, name: str, tensor: Any) -> Share:
     shape = tuple(tensor.shape)
     if not is_dtensor(tensor):
         return Share(shape, local.dtype, [(Box.whole(shape), local)] if local.numel() else [])
-    spec = spec_of(tensor)
-    cuts = tuple(spec.placements), tuple(spec.shard_order.items()), spec.strides_mean_order
+    known = _known_of(tensor.device_mesh)
+    kind = shape, local.shape, *torch_internals.cuts_of(tensor)
+    boxes, place = known.get(kind) or known.setdefault(kind, _placed(uri, name, tensor, local))
+    blocks = [
+        (box, local if box.shape == local.shape else local[Box(at, box.shape).slices])
+        for box, at in boxes
+    ]
+    return Share(shape, local.dtype, blocks, place)
+
+
+def _placed(uri: str, name: str, dtensor: Any, local: torch.Tensor) -> _Placed:
+    spec = spec_of(dtensor)
     try:
-        boxes = _boxes(shape, spec.mesh, spec.coordinate, cuts, tuple(local.shape))
+        boxes = local_boxes(spec, tuple(local.shape))
     except NotImplementedError as error:
         raise MismatchError(
             f"{uri}: {quoted(name)} {error}, so no rank's part is a slice of its values. "
             "Redistribute it to Shard and Replicate first."
         ) from None
-    blocks = [
-        (box, local if box.shape == local.shape else local[Box(at, box.shape).slices])
-        for box, at in boxes
-    ]
     axes = tuple(n for n, placed in enumerate(spec.placements) if placed.kind != "Replicate")
-    place = MeshPlace(_name_of(tensor.device_mesh), spec.coordinate, axes, cuts)
-    return Share(shape, local.dtype, blocks, place)
-
-
-@functools.lru_cache(maxsize=256)  # a model has few shapes, and many tensors
-def _boxes(
-    shape: Shape, mesh: Shape, coordinate: Shape | None, cuts: Any, local_shape: Shape
-) -> list[tuple[Box, Shape]]:
-    placements, order, strides_mean_order = cuts
-    spec = Spec(shape, mesh, coordinate, placements, dict(order), strides_mean_order)
-    return [(box, at) for box, at in local_boxes(spec, local_shape) if 0 not in box.shape]
+    cuts = tuple(spec.placements), tuple(spec.shard_order.items()), spec.strides_mean_order
+    ranks = blake2b(repr(dtensor.device_mesh.mesh.tolist()).encode(), digest_size=8).digest()
+    place = MeshPlace(ranks, spec.coordinate, axes, cuts)
+    return [(box, at) for box, at in boxes if 0 not in box.shape], place
 
 
 def require_memory(uri: str, name: str, tensor: torch.Tensor) -> None:
     """FSDP frees a gathered parameter by shrinking its storage, and leaves its shape."""
-    if tensor.numel() and not tensor.is_meta:
-        region = Region(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-        if region.reach * tensor.dtype.itemsize > tensor.untyped_storage().nbytes():
+    if (count := tensor.numel()) and not tensor.is_meta:
+        if not tensor.is_contiguous():
+            count = Region(0, tuple(tensor.shape), tensor.stride()).reach
+        if (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise MismatchError(
                 f"{uri}: the memory of {quoted(name)} has been freed, so it has no values. "
                 "Save what state_dict() returns."
             )
 
 
-def _name_of(mesh: Any) -> bytes:
-    """Kept, because torch works out a mesh's ranks anew each time."""
-    if id(mesh) not in _mesh_names:
-        _mesh_names[id(mesh)] = blake2b(repr(mesh.mesh.tolist()).encode(), digest_size=8).digest()
-        weakref.finalize(mesh, _mesh_names.pop, id(mesh), None).atexit = False
-    return _mesh_names[id(mesh)]
+def _known_of(mesh: Any) -> dict[Hashable, _Placed]:
+    """A model has few shapes and many tensors, and training waits while they are gone through."""
+    if id(mesh) not in _known:
+        _known[id(mesh)] = {}
+        weakref.finalize(mesh, _known.pop, id(mesh), None).atexit = False
+    return _known[id(mesh)]

@@ -1,6 +1,5 @@
 """Any object as one `torch.save` file. The pickle is rank 0's, with the names that it lacks."""
 
-import io
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -12,7 +11,7 @@ from shardload._base.errors import MismatchError
 from shardload._base.pausing import gc_paused
 from shardload._base.text import quoted
 from shardload._distributed.channel import Channel
-from shardload._formats.torch.zip_writer import PersistentId
+from shardload._formats.torch.zip_writer import Stored, layout_of
 from shardload._model.layout import is_dtensor, is_strided
 from shardload._types.file_layout import FileLayout, Key
 from shardload._types.geometry import Box
@@ -20,13 +19,14 @@ from shardload._write import pickling, tree
 from shardload._write.catalog import Catalog
 from shardload._write.contents import Contents, Leaf
 from shardload._write.memory import storage_bytes
-from shardload._write.pickling import Call, Pickled, Stored
+from shardload._write.pickling import Call, Pickled, Pickler
 from shardload._write.shares import Share, require_memory, share_of
 from shardload._write.tree import Path
 
 # They hold no tensor, and the same object turns up in the pickles of other leaves.
 _SKIPPED = {str, int, float, bool, bytes, type, type(None), torch.dtype, torch.layout}
 _NOTHING = ()
+_STORAGES = torch.storage.TypedStorage, torch.UntypedStorage
 
 
 class TorchFile(Contents):
@@ -40,9 +40,7 @@ class TorchFile(Contents):
         for path, value, is_entered in nodes:
             if not (is_entered or type(value) in _SKIPPED or value is _NOTHING):
                 paths[id(value)].append(path)
-        self._pickled, self._skeleton = pickling.pickled(
-            obj, lambda file, torch_id: _Finder(file, torch_id, uri, paths, self.shares)
-        )
+        self._pickled = _Finder(uri, paths, self.shares).pickled(obj)
         for first, *others in paths.values():  # pickle goes through an object only once
             count = 0
             while others and (share := self.shares.get((first, count))):
@@ -61,14 +59,15 @@ class TorchFile(Contents):
         return tree.name_of(key[0])
 
     def lay_out(self, catalog: Catalog, channel: Channel) -> list[FileLayout]:
-        pickled, skeleton = self._pickled, self._skeleton
+        additions = []
         if any(rank for rank, _ in catalog.leaves.values()):
             additions = channel.gather(self._additions(catalog, channel.rank))
-            if channel.rank == 0:
-                pickled, skeleton = pickling.pickled(_joined(pickled, additions))
         if channel.rank:
             return channel.broadcast([])
-        return channel.broadcast([skeleton.layout([(s.key, s.nbytes) for s in pickled.storages])])
+        pickled = (
+            Pickler().pickled(_joined(self._pickled, additions)) if additions else self._pickled
+        )
+        return channel.broadcast([layout_of(*pickled)])
 
     def _additions(self, catalog: Catalog, rank: int) -> Pickled | None:
         """What this rank is the lowest to have, in dicts that a lower rank has too."""
@@ -85,7 +84,7 @@ class TorchFile(Contents):
             parent = _find(root, path)
             items = [(name, _items(parent)[name]) for name in names]
             additions.append((path, items, _versions(parent)))
-        data, storages = pickling.pickled(additions)[0]
+        data, storages = Pickler().pickled(additions)
         keys = defaultdict(list)
         for key, share in self.shares.items():
             keys[share].append(key)
@@ -131,32 +130,25 @@ def _versions(node: Any) -> dict[Any, Any]:
     return _items(state.get("_metadata", {})) if type(state) is dict else {}
 
 
-class _Finder(pickling.Pickler):
+class _Finder(Pickler):
     """Notes a share for each storage and DTensor, under the leaf that is being pickled."""
 
-    def __init__(
-        self,
-        file: io.BytesIO,
-        torch_id: PersistentId,
-        uri: str,
-        paths: dict[int, list[Path]],
-        shares: dict[Key, Share],
-    ) -> None:
+    def __init__(self, uri: str, paths: dict[int, list[Path]], shares: dict[Key, Share]) -> None:
         self._uri, self._unmet, self._shares = uri, dict(paths), shares
         self._path: Path = ()
         self._counts: Counter[Path] = Counter()
         self._first: dict[Hashable, tuple[Path, int]] = {}  # by what makes two tensors the same
         self._dtypes: dict[Key, torch.dtype] = {}
-        super().__init__(file, torch_id)
+        super().__init__()
 
     def persistent_id(self, obj: Any) -> Any:
-        if type(obj) in _SKIPPED:
+        if (kind := type(obj)) in _SKIPPED:
             return None
         if paths := self._unmet.pop(id(obj), None):
             self._path = paths[0]
-        if isinstance(obj, torch.storage.TypedStorage | torch.UntypedStorage):
-            obj = self._stored(obj)
-        return super().persistent_id(obj)
+        if issubclass(kind, _STORAGES):
+            return super().persistent_id(self._stored(obj))
+        return super().persistent_id(obj) if kind is Stored else None
 
     def _note(self, identity: Hashable, share: Share) -> tuple[Path, int]:
         """Returns the key that the same values were first noted under."""
@@ -182,7 +174,7 @@ class _Finder(pickling.Pickler):
         return Stored(key, nbytes, dtype, torch.serialization.location_tag(storage))
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Call or not isinstance(obj, torch.Tensor):
+        if not issubclass(type(obj), torch.Tensor):
             return NotImplemented
         name = tree.name_of(self._path)
         if torch_internals.is_sharded_tensor(obj):

@@ -107,6 +107,10 @@ def test_what_saving_needs():
     assert torch_internals.untyped_storage(typed) is tensor.untyped_storage()
     function, (data, *rest) = torch.nn.Parameter(tensor).__reduce_ex__(2)
     assert torch_internals.as_saved_parameter(data, True) == (function, (data, *rest))
+    dtensor = dtensors.cut_from_the_right(tensor)
+    assert torch_internals.local_tensor(dtensor) is tensor
+    usual = dtensors.by_hand(tensor, (8,), dtensor.placements)
+    assert len({torch_internals.cuts_of(dtensor), torch_internals.cuts_of(usual)}) == 2
     assert type(torch_internals.arrived(AsyncCollectiveTensor(tensor))) is torch.Tensor
     assert torch_internals.is_sharded_tensor(
         torch_internals.valueless_tensor(ShardedTensor, [], None)

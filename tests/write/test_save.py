@@ -12,7 +12,7 @@ import torch
 from zlib_ng import zlib_ng
 
 import shardload
-from shardload._write import pickling
+from shardload._formats.torch.zip_writer import Stored, layout_of
 from tests.support import cases, saved_layouts
 from tests.support.compare import assert_same
 from tests.support.saved_layouts import assert_sound
@@ -126,8 +126,8 @@ def test_a_save_leaves_no_thread_and_keeps_no_tensor(tmp_path):
 def test_crcs_find_their_places_past_4_gib(tmp_path):
     """In a sparse file: `python -m fuzz.save_layouts large` writes one in full."""
     sizes = {"before": 8, "large": 2**32 + 64, "empty": 0, "after": 16}
-    stored = [pickling.Stored(key, size, None, "cpu") for key, size in sizes.items()]
-    layout = pickling.pickled(stored)[1].layout(list(sizes.items()))
+    stored = [Stored(key, size, None, "cpu") for key, size in sizes.items()]
+    layout = layout_of(b"", stored)
     with open(tmp_path / "a.pt", "wb") as file:
         for gap in layout.gaps:
             data = bytearray(gap.data)

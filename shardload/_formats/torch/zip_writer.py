@@ -1,19 +1,20 @@
 """The zip that `torch.save` writes, made by torch itself with holes where the storages go."""
 
-import contextlib
+import functools
 import io
 import os
 import struct
+import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from shardload._base import torch_internals
 from shardload._base.errors import UnsupportedFormatError
 from shardload._types.file_layout import Extent, FileLayout, Gap, Key
 
-PersistentId = Callable[[Any], Any]
 PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 
 _DESCRIPTOR, _CRC_IN_DESCRIPTOR = b"PK\7\x08", 4
@@ -22,7 +23,16 @@ _ENTRY, _CRC_IN_ENTRY = struct.Struct("<4s24x3H12x"), 16
 _END = struct.Struct("<4s28x3Q42x")
 
 
-class Skeleton:
+class Stored(NamedTuple):
+    """A storage whose bytes are a record."""
+
+    key: Key
+    nbytes: int
+    dtype: torch.dtype | None  # None if it is untyped
+    device: str
+
+
+class _Skeleton:
     """A file for torch to write to. It keeps the runs of bytes between the holes."""
 
     def __init__(self) -> None:
@@ -41,9 +51,8 @@ class Skeleton:
     def flush(self) -> None:
         pass
 
-    def layout(self, storages: Sequence[tuple[Key, int]]) -> FileLayout:
-        """`storages` has the record and the size of each, in the order of torch's keys."""
-        stored = [(n, key, nbytes) for n, (key, nbytes) in enumerate(storages) if nbytes]
+    def layout(self, storages: Sequence[Stored]) -> FileLayout:
+        stored = [(n, key, nbytes) for n, (key, nbytes, _, _) in enumerate(storages) if nbytes]
         if len(stored) != len(self._runs) - 1:
             raise _unknown_layout()
         records, slots = [], [list[tuple[int, int]]() for _ in self._runs]
@@ -73,25 +82,47 @@ class Skeleton:
         return found
 
 
-def skeleton_of(dump: Callable[[io.BytesIO, PersistentId], None]) -> Skeleton:
-    """`dump` writes the pickle, and asks torch's `persistent_id` how to refer to each storage."""
-    skeleton = Skeleton()
-    with contextlib.ExitStack() as stack:
+def reference(number: int, stored: Stored) -> tuple[Any, ...]:
+    """How the pickle refers to its nth storage. `layout_of` holds it against torch's own word."""
+    count = stored.nbytes // stored.dtype.itemsize if stored.dtype else stored.nbytes
+    key = sys.intern(str(number))  # so that pickle writes it once
+    return "storage", _storage_type(stored.dtype), key, stored.device, count
 
-        class Pickler:  # torch derives a class from it, which adds `persistent_id`
-            persistent_id: PersistentId
 
-            def __init__(self, file: io.BytesIO, protocol: int) -> None:
-                self._file = file
+@functools.cache
+def _storage_type(dtype: torch.dtype | None) -> Any:
+    return _saved(b"", [Stored(None, 0, dtype, "cpu")])[1][0][1]
 
-            def dump(self, _: object) -> None:
-                dump(self._file, self.persistent_id)
-                # Only now, since under it quantized and nested tensors refuse to be pickled.
-                stack.enter_context(torch.serialization.skip_data())
 
-        module = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
+def layout_of(pickled: bytes, storages: Sequence[Stored]) -> FileLayout:
+    skeleton, references = _saved(pickled, storages)
+    for number, (stored, (*first, _, count)) in enumerate(zip(storages, references, strict=True)):
+        if (*first, stored.device, count) != reference(number, stored):
+            raise _unknown_layout()
+    return skeleton.layout(storages)
+
+
+def _saved(pickled: bytes, storages: Sequence[Stored]) -> tuple[_Skeleton, list[Any]]:
+    """What torch writes around a pickle, and how it would refer to each storage."""
+    skeleton, references = _Skeleton(), []
+
+    class Pickler:  # torch derives a class from it, which adds `persistent_id`
+        persistent_id: Callable[[Any], Any]
+
+        def __init__(self, file: io.BytesIO, protocol: int) -> None:
+            self._file = file
+
+        def dump(self, _: object) -> None:
+            self._file.write(pickled)
+            for _, nbytes, dtype, _ in storages:
+                storage = torch.UntypedStorage(nbytes, device="meta")
+                typed = torch_internals.typed_storage(storage, dtype) if dtype else storage
+                references.append(self.persistent_id(typed))
+
+    module = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
+    with torch.serialization.skip_data():
         torch.save(None, skeleton, module, PROTOCOL)  # type: ignore[arg-type]
-    return skeleton
+    return skeleton, references
 
 
 def _unknown_layout() -> UnsupportedFormatError:
