@@ -33,7 +33,7 @@ def records(data):
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         named = {entry.filename: entry for entry in archive.infolist()}
         del named["archive/.data/serialization_id"]
-        return [(name, e.header_offset, archive.read(e)) for name, e in named.items()]
+        return [(name, archive.read(entry)) for name, entry in named.items()]
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -4,7 +4,6 @@ import functools
 import io
 import os
 import struct
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -85,8 +84,7 @@ class _Skeleton:
 def reference(number: int, stored: Stored) -> tuple[Any, ...]:
     """How the pickle refers to its nth storage. `layout_of` holds it against torch's own word."""
     count = stored.nbytes // stored.dtype.itemsize if stored.dtype else stored.nbytes
-    key = sys.intern(str(number))  # so that pickle writes it once
-    return "storage", _storage_type(stored.dtype), key, stored.device, count
+    return "storage", _storage_type(stored.dtype), str(number), stored.device, count
 
 
 @functools.cache
