@@ -73,11 +73,30 @@ def test_wrappers_of_either_side_are_seen_through(tmp_path):
     assert torch.equal(logits(model), logits(trained))
 
 
-def test_a_whole_state_dict_still_loads(tmp_path):
-    trained, model = saved(tmp_path, "dora"), wrapped(base(2), config_of("dora"), 3)
-    torch.save(trained.state_dict(), tmp_path / "adapter" / "x.pt")
-    shardload.load_into(model, tmp_path / "adapter" / "x.pt")
+@pytest.mark.parametrize(
+    ("method", "file"),
+    [("dora", "x.pt"), ("modules_to_save", "adapter_model.bin"), ("prompt", "adapter_model.bin")],
+)
+def test_a_whole_state_dict_loads_whatever_its_file_is_called(method, file, tmp_path):
+    trained, model = saved(tmp_path, method), wrapped(base(2), config_of(method), 3)
+    torch.save(trained.state_dict(), tmp_path / "adapter" / file)
+    shardload.load_into(model, tmp_path / "adapter" / file)
     assert torch.equal(logits(model), logits(trained))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ],
+)
+def test_trained_embeddings_that_peft_saves_twice(name, changes, tmp_path):
+    """As it does once the vocabulary has grown."""
+    trained, model = (wrapped(base(0, name), config_of("lora", **changes), s) for s in (1, 2))
+    trained.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert shardload.load_into(model, tmp_path).unexpected == []
+    assert_same(model.state_dict(), trained.state_dict(), layout=False)
 
 
 def test_a_named_adapter(tmp_path):
@@ -115,8 +134,13 @@ def test_another_config_is_refused_whatever_strict_says(change, cause, tmp_path)
 
 
 def test_a_config_that_gives_the_same_model_is_taken(tmp_path):
-    trained = saved(tmp_path)
-    same = {"lora_alpha": 8.0, "lora_dropout": 0.3, "init_lora_weights": "gaussian"}
+    parameters = ["mlp.up_proj.weight", "mlp.down_proj.weight"]
+    trained = saved(tmp_path, target_parameters=parameters)
+    file = tmp_path / "adapter" / "adapter_config.json"
+    unset = dict.fromkeys(["loftq_config", "rank_pattern", "alpha_pattern", "megatron_core"])
+    file.write_text(json.dumps(json.loads(file.read_text()) | unset | {"lora_dropout": 0.3}))
+    same = {"lora_alpha": 8.0, "init_lora_weights": "gaussian"}
+    same["target_parameters"] = parameters[::-1]
     model = wrapped(base(), config_of("lora", target_modules=r".*[qv]_proj", **same), 2)
     shardload.load_into(model, tmp_path / "adapter")
     assert torch.equal(logits(model), logits(trained))

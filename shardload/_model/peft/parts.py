@@ -60,10 +60,10 @@ class Parts:
         """None if it has the model's own names. `as_base` finds an unwrapped model in it."""
         tensors = [i.path[0] for i in self._demands.tensors_in(saved.entries) if len(i.path) == 1]
         foreign = {canonical(name) for name in tensors if not self._names.has(name)}
+        if tensors and not foreign and adapter is None:
+            return None
         file = self._demands.manifest.files[0].name.rpartition("/")[2]
         is_adapter = adapter is not None or file.startswith(_WEIGHTS)
-        if tensors and not (is_adapter or foreign):
-            return None
         with self._refusing("tell which tensors are its adapters'"):
             stand_in = StandIn(self._root, self._model)
             keys = {name: stand_in.saved_keys(name) for name in self._model.peft_config}
@@ -100,7 +100,11 @@ class Parts:
         filled = {key: t.node() for key, t in copies if key is not None}
         if any(key is None for key, _ in copies):
             raise self._refusal("PEFT would rebuild some of the model's modules for it")
-        unused = _unused(tilings, [source for _, source in copies])
+        if unused := _unused(tilings, [source for _, source in copies]):
+            # PEFT saves trained embeddings under a second name too, which it does not load.
+            with self._refusing("tell which tensors are its embeddings"):
+                twice = stand_in.saved_keys(adapter, with_embeddings=True)
+            unused = {name for name in unused if twice.get(name) not in filled}
         entries = {
             name: node
             for name, node in saved.entries.items()

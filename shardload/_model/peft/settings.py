@@ -9,7 +9,7 @@ _HARMLESS = frozenset({
     *("inference_mode", "base_model_name_or_path", "revision", "peft_version", "auto_mapping"),
     *("task_type", "runtime_config", "eva_config", "target_modules", "exclude_modules"),
     *("modules_to_save", "layers_to_transform", "layers_pattern", "tokenizer_name_or_path"),
-    *("tokenizer_kwargs", "prompt_tuning_init", "prompt_tuning_init_text"),
+    *("tokenizer_kwargs", "prompt_tuning_init", "prompt_tuning_init_text", "megatron_core"),
 })  # fmt: skip
 # Any other way to initialise an adapter may change the base model's weights, or the method itself.
 _PLAIN_INITS = (None, True, False, "gaussian", "orthogonal", "eva")
@@ -48,6 +48,10 @@ def _settings(config: Any) -> dict[str, str]:
 def _plain(name: str, value: Any) -> Any:
     if _is_init(name) and value in _PLAIN_INITS:
         return True
+    if value in ({}, []):  # writers differ in how they say that nothing is set
+        return None
+    if name == "target_parameters" and isinstance(value, list):
+        return set(value)
     return int(value) if type(value) is float and value.is_integer() else value
 
 

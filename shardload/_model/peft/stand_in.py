@@ -7,6 +7,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -45,13 +46,16 @@ class StandIn:
             else model.unload()
         )
 
-    def saved_keys(self, adapter: str) -> dict[str, str | None]:
+    def saved_keys(self, adapter: str, *, with_embeddings: bool = False) -> dict[str, str | None]:
         """By the name that PEFT saves it under, each tensor's key. None for a derived value."""
         config = self._model.peft_config[adapter]
         config.inference_mode = True  # or a prompt encoder would be run
-        with warnings.catch_warnings(action="ignore"):
+        saved = {}
+        # Not every model can say which its embeddings are.
+        missing = [NotImplementedError] * with_embeddings
+        with warnings.catch_warnings(action="ignore"), suppress(*missing):
             saved = sys.modules["peft"].get_peft_model_state_dict(
-                self._model, adapter_name=adapter, save_embedding_layers=False
+                self._model, adapter_name=adapter, save_embedding_layers=with_embeddings
             )
         return {name: self.key_of(tensor) for name, tensor in saved.items()}
 
