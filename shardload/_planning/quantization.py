@@ -26,7 +26,7 @@ _HAS_EITHER = re.compile(rf"(?:^|_)(?:{_SCALES}|{_OTHERS})\d?(?:$|_)")
 # A name that says of no one tensor that it is its scale, unlike CLIP's `logit_scale`.
 _OF_A_MODULE = re.compile(
     r"_?(?:(?:w|weight|input|output|act|activation|(?:in|out)put_activation|pre_quant)_)?"
-    rf"(?:global_)?(?:{_SCALES}|{_OTHERS})(?:_?[12]|_inv|_ub|_weight|_input)?"
+    rf"(?:global_)?(?:{_SCALES}|{_OTHERS})(?:_?[12]|_inv|_ub|_weight|_input|_act)?"
 )
 # `weight_packed` goes with `weight_scale`, and `w2_weight` with `w2_input_scale`.
 _CODES_SUFFIX = re.compile(r"_(?:packed|blocks|codes|q?data|q|int[48]|fp[48]|q?weight)$")

@@ -199,6 +199,20 @@ def test_other_schemes_are_refused_by_name(saved, method, cause, tmp_path):
     assert list(shardload.load(path, dequantize=True, exclude="a.*")) == ["b"]
 
 
+@pytest.mark.parametrize(
+    ("scale", "unused"),
+    [
+        ("weight_scale_inv", "activation_scale"),
+        ("weight_scale", "input_scale_ub"),
+        ("scale_weight", "scale_input"),
+        ("qscale_weight", "qscale_act"),
+    ],
+)
+def test_each_writers_names_for_scales(scale, unused, tmp_path):
+    path = write(tmp_path, {"a.weight": CODES, f"a.{scale}": ONE / 2, f"a.{unused}": ONE * 3})
+    assert_equal(shardload.load(path, dequantize=True), {"a.weight": CODES.float() / 2})
+
+
 def test_what_cannot_hold_the_values_is_refused(tmp_path):
     path = write(tmp_path, {"a.weight": CODES, "a.weight_scale": ONE})
     with pytest.raises(ValueError, match="16 bits or more"):
