@@ -10,6 +10,7 @@ from zlib_ng import zlib_ng
 from shardload._base.errors import IncompleteLoadError
 from shardload._distributed.channel import Channel
 from shardload._exchange.replicas import Span
+from shardload._memory.allocator import tensor_over
 from shardload._memory.destinations import Destinations
 from shardload._memory.placer import Placer, Segment
 from shardload._native.objects import bytes_of
@@ -45,8 +46,8 @@ class Receiver(NamedTuple):
             return None
         # Over the target's storage, which a broadcast that never ends then keeps alive.
         storage = destinations.targets[items[0].target].untyped_storage()
-        view = torch.frombuffer(memory, dtype=torch.uint8)
-        return view.new_empty(0).set_(storage, view.data_ptr() - storage.data_ptr(), view.shape)
+        at = torch.frombuffer(memory, dtype=torch.uint8).data_ptr() - storage.data_ptr()
+        return tensor_over(storage, torch.uint8, (stop - start,), at)
 
     def spoiled(self, peer: int, nbytes: int) -> IncompleteLoadError:
         return IncompleteLoadError(

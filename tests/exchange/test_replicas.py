@@ -13,9 +13,10 @@ from zlib_ng import zlib_ng
 
 import shardload
 from shardload import Config
-from shardload._exchange import lanes, receiver, rounds
+from shardload._exchange import exchange, lanes, receiver, rounds
 from shardload._memory.destinations import Destinations
 from shardload._memory.ring import Buffer
+from shardload._read import reader, session
 from shardload._types.geometry import Box
 from tests.exchange.test_many_ranks import (
     assert_each_has_its_part,
@@ -213,6 +214,51 @@ def test_a_broadcast_that_is_spoiled_in_place_is_noticed(moment, path):
     spoiled, arrived = moment % len(arrived), []
     for outcome in outcomes_of_ranks(3, lambda group: load(group, spoiled)):
         assert isinstance(outcome, shardload.IncompleteLoadError)
+
+
+def test_no_read_of_an_exchange_that_was_cut_short_lands_after_the_next_run(path, monkeypatch):
+    """As when Ray replaces a worker. The old read is never checked, so it must not come last."""
+    is_reading, may_land, has_landed = (threading.Event() for _ in range(3))
+    real_run, real_wait, first = reader.ChunkReader.run, session.wait, threading.Lock()
+
+    def late_and_wrong(self):
+        if not (self._into._homes and first.acquire(blocking=False)):
+            return real_run(self)
+        is_reading.set()
+        assert may_land.wait(30)
+        for home in self._into._homes.values():
+            home[:] = bytes(len(home))
+        has_landed.set()
+        raise ConnectionError
+
+    def wait(arrivals, *timeout):
+        if not timeout and not all(arrival.done() for arrival in arrivals):
+            may_land.set()
+        return real_wait(arrivals, *timeout)
+
+    def read_twice(self, *arguments, real=session.Session.read):
+        cut_short.here = True
+        with pytest.raises(shardload.WorldError):
+            real(self, *arguments)
+        cut_short.here = False
+        report = real(self, *arguments)
+        may_land.set()
+        assert has_landed.wait(30)
+        return report
+
+    def finish(self, wait_for, real=exchange.Exchange.finish):
+        if cut_short.here:
+            assert is_reading.wait(30)
+            raise shardload.WorldError("a rank was lost")
+        return real(self, wait_for)
+
+    cut_short = threading.local()
+    monkeypatch.setattr(reader.ChunkReader, "run", late_and_wrong)
+    monkeypatch.setattr(session, "wait", wait)
+    monkeypatch.setattr(session.Session, "read", read_twice)
+    monkeypatch.setattr(exchange.Exchange, "finish", finish)
+    config = Config(staging_bytes="256KiB", concurrency=4)
+    run_ranks(2, lambda group: fill(group, {"uri": path}, config))
 
 
 def test_a_round_is_placed_and_the_next_one_packed_while_one_travels(path, monkeypatch):
