@@ -1,4 +1,4 @@
-"""Ranks that can also be sent closures, and start with s3fs imported."""
+"""Ranks that can also be sent closures, and start with s3fs, Transformers and PEFT imported."""
 
 import multiprocessing
 
@@ -6,7 +6,7 @@ from ray import cloudpickle
 
 from tests.support import ranks
 
-multiprocessing.set_forkserver_preload(["ray.cloudpickle", "s3fs", *ranks.SLOW_IMPORTS])
+multiprocessing.set_forkserver_preload(["ray.cloudpickle", "s3fs", "peft", *ranks.SLOW_IMPORTS])
 
 
 class Ranks(ranks.Ranks):
