@@ -75,7 +75,11 @@ def _linear_offset(item: ReadItem, target: torch.Tensor) -> int | None:
         return None
     if (region := item.region) is None:
         return 0
-    if item.bits or target.is_conj() or target.is_neg() or not region.is_contiguous:
+    if item.bits or target.is_conj() or target.is_neg():
+        return None
+    if region.stride == target.stride() and region.shape == target.shape:
+        return 0
+    if not region.is_contiguous:
         return None
     stride = contiguous_stride(tuple(target.shape))
     if not Region(0, region.shape, stride).is_contiguous:

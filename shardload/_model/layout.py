@@ -16,6 +16,9 @@ from shardload._distributed.node import this_device
 from shardload._types.geometry import Box, Shape
 from shardload._types.mesh_cuts import Placement, Spec, local_boxes
 
+# Nearly every tensor is one, and each is asked about many times before the first read.
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -38,21 +41,25 @@ class Layout:
 
 
 def is_dtensor(tensor: object) -> bool:
+    if type(tensor) in _ORDINARY:
+        return False
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and often not needed
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_of(tensor: Any) -> torch.Tensor:
+    if type(tensor) in _ORDINARY:
+        return tensor.detach()
     with torch.no_grad():
         return (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
 
 
 def is_strided(tensor: Any) -> bool:
     """Whether its strides say where in its storage each element is."""
-    if is_lazy(tensor):
-        return False
     local = local_of(tensor) if is_dtensor(tensor) else tensor
-    if torch_internals.has_own_dispatch(type(local)):
+    if type(local) not in _ORDINARY and (
+        is_lazy(local) or torch_internals.has_own_dispatch(type(local))
+    ):
         return False
     return local.layout == torch.strided and not (local.is_quantized or local.is_nested)
 
