@@ -1,4 +1,7 @@
-"""Compares from_pretrained with Transformers' own: python -m fuzz.pretrained [COUNT]"""
+"""Compares from_pretrained or save_pretrained with Transformers' own.
+
+python -m fuzz.pretrained [COUNT] [save]
+"""
 
 import collections
 import os
@@ -14,11 +17,11 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a model on the H
 import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from tests.support import model_types
+from tests.support import model_types, saved_models
 from tests.support.bucket import Bucket
 
 
-def main(count):
+def main(count, is_saving):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -33,12 +36,19 @@ def main(count):
                 break
             bucket.reset()
             try:
-                model_types.compare(name, seed, bucket)
+                if is_saving:
+                    saved_models.compare(name, seed, bucket.folder)
+                else:
+                    model_types.compare(name, seed, bucket)
                 outcomes["equal"] += 1
                 print(name, "is equal", flush=True)
             except model_types.Unusable:
                 outcomes["not shrunk"] += 1
-            except Exception:
+            except Exception as error:
+                if "save_original_format=False" in str(error):
+                    outcomes["refused"] += 1
+                    print(name, error, flush=True)
+                    continue
                 outcomes["wrong"] += 1
                 print(f"{name}, seed {seed}: {traceback.format_exc(-2)[-1500:]}", flush=True)
     print(dict(outcomes))
@@ -46,4 +56,4 @@ def main(count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 100))
+    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 100, "save" in sys.argv))

@@ -1,4 +1,4 @@
-"""Transformers: a model straight from a bucket, with no local copy of its weights."""
+"""Transformers: a model straight from a bucket or into one, with no local copy of its weights."""
 
 import functools
 import os
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardload._api.options import Checksum, StorageOptions, Uri, load_options
+from shardload._api.save import device_of
 from shardload._base import hosts
 from shardload._base.config import Config
 from shardload._base.errors import UnsupportedFormatError
@@ -20,13 +21,16 @@ from shardload._read.options import LoadOptions
 from shardload._read.progress import ProgressOption
 from shardload._read.report import Report, joined
 from shardload._storage.location import Location
+from shardload._storage.sink import Sink
+from shardload._write import saving
 
 hosts.require("transformers", OLDEST_TRANSFORMERS, extra="transformers")
 
 from shardload._hosts.transformers import adapters, folder, small_files  # noqa: E402
 from shardload._hosts.transformers.loading import AutoClass, ModelLoad  # noqa: E402
+from shardload._hosts.transformers.saving import ModelSave  # noqa: E402
 
-__all__ = ["from_pretrained"]
+__all__ = ["from_pretrained", "save_pretrained"]
 
 
 def from_pretrained(
@@ -105,6 +109,59 @@ def from_pretrained(
     if on_report and reports:
         on_report(functools.reduce(joined, reports))
     return result
+
+
+def save_pretrained(
+    model: torch.nn.Module,
+    uri: Uri,
+    *,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    max_shard_size: int | str = "50GB",
+    save_original_format: bool = True,
+    group: Any = None,
+    storage_options: StorageOptions = None,
+    shardload_config: Config | None = None,
+) -> Report:
+    """The folder of `model.save_pretrained`, in any store, with no rank gathering a tensor.
+
+    Every rank of the group must make the call. When it returns, the folder is whole and durable.
+    After a failure, which is raised on all ranks, it holds what it held.
+
+    Args:
+        model: A model of Transformers or PEFT: plain, sharded into DTensors, or wrapped by DDP or
+            `torch.compile`.
+        uri: A folder, as a path or a URI, the same on all ranks.
+        tokenizer: A tokenizer or processor, whose files are committed with the model's.
+        overwrite: Whether to replace a model in that folder. Otherwise it is a `FileExistsError`.
+        max_shard_size: As in Transformers: bytes, or a size such as "5GB".
+        save_original_format: As in Transformers. False keeps the model's own names and fusions.
+        group: The process group whose ranks save together. None is the default group, if any.
+            With False this process saves alone.
+        storage_options: Credentials and settings of the store, as fsspec takes them.
+        shardload_config: shardload's limits and tuning.
+    """
+    device = device_of(model)
+    is_leader = channel_for(group, device, saving=True).rank == 0
+
+    def prepare() -> saving.Job:
+        location, config = Location.of(uri, storage_options), shardload_config or Config()
+        if not isinstance(config, Config):
+            raise TypeError("shardload_config must be a shardload.Config")
+        if location.handle is not None:
+            raise ValueError(f"{location.name} is an open file. Give a folder, as a path or a URI.")
+        if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+            raise TypeError("tokenizer must be an object that has save_pretrained")
+        contents = ModelSave(location.name, model).contents(
+            tokenizer,
+            functools.partial(Sink, location, config) if is_leader else None,
+            overwrite,
+            max_shard_size=max_shard_size,
+            save_original_format=save_original_format,
+        )
+        return saving.Job(location, config, overwrite, contents)
+
+    return saving.save(prepare, group, device)
 
 
 def _check(options: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ def _shrunk(settings):
     return small
 
 
-def _saved(model_type, seed, folder):
+def built(model_type, seed):
     auto = next(getattr(transformers, task) for task, names in _TASKS if model_type in names)
     kind = transformers.CONFIG_MAPPING[model_type]
     config = kind.from_dict(_shrunk(kind().to_dict()))
@@ -68,6 +68,11 @@ def _saved(model_type, seed, folder):
             parameter.data.normal_()
     if model.can_generate():
         model.generation_config.max_new_tokens = 7
+    return auto, model
+
+
+def _saved(model_type, seed, folder):
+    auto, model = built(model_type, seed)
     model.save_pretrained(folder, max_shard_size="50GB" if seed % 2 else "200KB")
     if seed % 4 < 2:  # the files then decide
         settings = json.loads((folder / "config.json").read_text())

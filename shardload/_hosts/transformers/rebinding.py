@@ -19,8 +19,8 @@ def rebound(function: Any, **replacements: Any) -> Callable[..., Any]:
     if absent := [name for name in replacements if not uses(function, name)]:
         raise ShardloadError(
             f"In Transformers {transformers.__version__}, {function.__qualname__} does not call "
-            f"{absent[0]}, so shardload cannot read its tensors. Upgrade shardload, or give "
-            "Transformers the folder that shardload.snapshot returns."
+            f"{absent[0]}, so shardload cannot handle its tensors. Upgrade shardload, or use "
+            "Transformers alone, with a local folder such as shardload.snapshot returns."
         )
     names = function.__globals__ | replacements
     copy = types.FunctionType(
