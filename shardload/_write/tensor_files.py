@@ -114,7 +114,8 @@ class TensorFolder(TensorFile):
         shards = self.shards(entries)
         small = [_small_file(name, data) for name, data in self._small_files.items()]
         if len(shards) == 1 and not self._always_index:
-            return [*small, hf_shards.layout(LONE_FILE, *shards.values())]
+            [shard] = shards.values()
+            return [*small, hf_shards.layout(LONE_FILE, shard)]
         # Only a save that replaces another needs a mark of its own. The rest are reproducible.
         save = secrets.token_hex(8) if self._overwrite else _FIRST_SAVE
         index = hf_shards.index(entries, shards, self._index_metadata)
