@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 import shardload
 from shardload import Config
 from shardload._exchange import exchange, lanes, receiver, rounds
+from shardload._formats.dcp import items as dcp_items
 from shardload._memory.destinations import Destinations
 from shardload._memory.ring import Buffer
 from shardload._read import reader, session
@@ -103,6 +104,8 @@ def test_what_all_ranks_want_is_never_packed(backend, dtype, path, work):
 def test_a_reads_crc_is_sent_only_if_it_is_of_the_bytes_that_travel(kind, tmp_path):
     saved = {name: SAVED[name] for name in ("t0", "t1", "t3")}
     saved["t0"] = saved["t0"][5:-5] if kind == "part" else saved["t0"]
+    if kind == "dcp":  # enough pieces for their CRCs to be read with them
+        saved |= {f"p{n}": torch.randn(8, 128) for n in range(dcp_items._FEWEST_TO_PREDICT)}
     path = samples.write(kind if kind in samples.FORMATS else "torch", tmp_path, saved)
     if kind == "swapped":
         swapped = {name: torch.from_numpy(t.numpy().byteswap()) for name, t in saved.items()}
@@ -111,7 +114,8 @@ def test_a_reads_crc_is_sent_only_if_it_is_of_the_bytes_that_travel(kind, tmp_pa
 
     def load(group):
         state = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
-        shardload.load_into(state, path, group=group, config=TIGHT, checksum=kind != "unchecked")
+        config = Config(staging_bytes="256KiB", chunk_bytes="16KiB")
+        shardload.load_into(state, path, group=group, config=config, checksum=kind != "unchecked")
         return all(torch.equal(state[name], saved[name]) for name in saved)
 
     assert run_ranks(2, load) == [True] * 2
