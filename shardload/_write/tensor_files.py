@@ -78,11 +78,7 @@ class TensorFile(Contents):
 
 
 class TensorFolder(TensorFile):
-    """Rank 0's arguments count, but for `shares`.
-
-    `small_files` are committed with the shards. Unless `always_index`, a single shard is written
-    as model.safetensors, with no index.
-    """
+    """Rank 0's arguments count, but for `shares`. `small_files` are committed with the shards."""
 
     def __init__(
         self,
@@ -92,13 +88,11 @@ class TensorFolder(TensorFile):
         *,
         overwrite: bool = False,
         small_files: Mapping[str, bytes] | None = None,
-        index_metadata: Mapping[str, Any] | None = None,
-        always_index: bool = True,
         arriving: Arriving | None = None,
     ) -> None:
         super().__init__(uri, shares, arriving)
-        self._most_bytes, self._overwrite, self._always_index = most_bytes, overwrite, always_index
-        self._small_files, self._index_metadata = dict(small_files or {}), index_metadata or {}
+        self._most_bytes, self._overwrite = most_bytes, overwrite
+        self._small_files = dict(small_files or {})
 
     def shards(self, entries: list[ShardEntry]) -> dict[str, list[ShardEntry]]:
         """By file name, each file's tensors in the order of their data."""
@@ -113,12 +107,9 @@ class TensorFolder(TensorFile):
     def _files(self, entries: list[ShardEntry]) -> list[FileLayout]:
         shards = self.shards(entries)
         small = [_small_file(name, data) for name, data in self._small_files.items()]
-        if len(shards) == 1 and not self._always_index:
-            [shard] = shards.values()
-            return [*small, hf_shards.layout(LONE_FILE, shard)]
         # Only a save that replaces another needs a mark of its own. The rest are reproducible.
         save = secrets.token_hex(8) if self._overwrite else _FIRST_SAVE
-        index = hf_shards.index(entries, shards, self._index_metadata)
+        index = hf_shards.index(entries, shards)
         files = [hf_shards.layout(name, shard, save) for name, shard in shards.items()]
         return [*files, *small, _small_file(INDEX, index)]
 

@@ -249,12 +249,12 @@ def test_ctrl_c_ends_an_export_whose_source_has_stalled(bucket, tmp_path, monkey
 
 
 def test_the_writer_holds_a_few_parts_whatever_the_tuning(saved, tmp_path, monkeypatch):
-    held, most, frombuffer = weakref.WeakSet(), [], torch.frombuffer
+    held, most, frombuffer = weakref.WeakValueDictionary(), [], torch.frombuffer
 
     def counted(data, **options):
-        held.add(block := frombuffer(data, **options))
+        held[len(most)] = data
         most.append(len(held))
-        return block
+        return frombuffer(data, **options)
 
     monkeypatch.setattr(sink, "_PART_BYTES", 200)  # as large as a block
     source = saved("x.pt", {"w": torch.rand(10_000)})

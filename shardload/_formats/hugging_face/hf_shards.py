@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -103,11 +103,9 @@ def layout(name: str, slots: Sequence[ShardEntry], save: str | None = None) -> F
     return FileLayout(name, records, [head], header_crcs.spell)
 
 
-def index(
-    slots: Sequence[ShardEntry], shards: dict[str, list[ShardEntry]], metadata: Mapping[str, Any]
-) -> bytes:
+def index(slots: Sequence[ShardEntry], shards: dict[str, list[ShardEntry]]) -> bytes:
     """In the order of `slots`, which a load then keeps."""
     files = {slot.name: file for file, shard in shards.items() for slot in shard}
-    metadata = {**metadata, "total_size": sum(slot.nbytes for slot in slots)}
+    metadata = {"total_size": sum(slot.nbytes for slot in slots)}
     weight_map = {slot.name: files[slot.name] for slot in slots}
     return json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2).encode()
