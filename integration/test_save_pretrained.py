@@ -10,6 +10,7 @@ import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
+from transformers import core_model_loading as ops
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
 import shardload
@@ -20,7 +21,7 @@ from tests.support.saved_models import assert_same_folder, contents_of, save_fro
 from tests.support.simulated import outcomes_of_ranks
 from tests.support.upload import client_for
 
-TYPES = "gpt2 bert t5 bart mixtral qwen2_moe qwen3_vl_moe deepseek_v3 gpt_oss llava vit jamba"
+TYPES = "gpt2 nomic_bert t5 bart mixtral qwen2_moe qwen3_vl_moe deepseek_v3 gpt_oss llava vit jamba"
 
 
 def tokenizer():
@@ -109,6 +110,24 @@ def test_a_rank_brings_only_views_of_its_own_parameters():
     assert sum(block.nbytes for block in blocks) == sum(local.nbytes for local in own)
     memory = {local.untyped_storage().data_ptr() for local in own}
     assert {block.untyped_storage().data_ptr() for block in blocks} == memory
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_permutations_are_undone_on_shards(seed, tmp_path):
+    model = adapters.base()
+    parts = ["k_proj.weight", "v_proj.weight"]
+    model._weight_conversions = [
+        WeightConverter("rope.weight", "q_proj.weight", [ops.PermuteForRope()]),
+        WeightConverter("kv.weight", parts, [ops.Interleave(), ops.Chunk()]),
+        WeightConverter("up.weight", "up_proj.weight", [ops.Interleave(1), ops.Transpose()]),
+        WeightConverter("down.weight", "down_proj.weight", [ops.Transpose(), ops.Interleave()]),
+    ]
+    model.save_pretrained(tmp_path / "theirs")
+    save_from_threads(model, 3, seed, uri=tmp_path / "ours")
+    assert (
+        "model.layers.0.self_attn.kv.weight" in contents_of(tmp_path / "ours")["model.safetensors"]
+    )
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
 
 
 class Flip(ConversionOps):

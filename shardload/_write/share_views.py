@@ -41,7 +41,7 @@ def permuted(share: Share, dims: Sequence[int]) -> Share:
 
 
 def concatenated(shares: Sequence[Share], dim: int) -> Share:
-    """They must have one dtype and one place in a mesh."""
+    """They must have one dtype, and the same ranks as replicas."""
     blocks, start = [], 0
     for share in shares:
         blocks += [(_put(at, dim, at[dim] + start), tensor) for at, tensor in _blocks(share)]

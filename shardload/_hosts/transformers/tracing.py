@@ -73,8 +73,10 @@ def _can_follow(op: Any, given: dict[str, Any]) -> bool:
     kind = op.overloadpacket
     if kind in (aten.cat, aten.stack):
         tensors = given["tensors"]
-        is_traced = all(isinstance(t, TracedTensor) for t in tensors) and "out" not in given
-        return is_traced and len({(t.share.mesh, t.dtype, t.dim()) for t in tensors}) == 1
+        if "out" in given or not all(isinstance(t, TracedTensor) for t in tensors):
+            return False
+        places = {t.share.mesh and t.share.mesh._replace(cuts=None) for t in tensors}
+        return len(places) == len({(t.dtype, t.dim()) for t in tensors}) == 1
     if kind is aten.slice:
         return given.get("step", 1) == 1
     others = aten.select, aten.permute, aten.t, aten.transpose
