@@ -89,7 +89,7 @@ class ModelSave:
         )
         # Behind the model's class, so that an override reaches it through super().
         base = type("Base", (PreTrainedModel,), {"save_pretrained": save})
-        kind = type(model)
+        kind: Any = type(model)
         members = {
             "__module__": kind.__module__,
             "should_save_on_this_rank": lambda *_: True,
