@@ -35,7 +35,7 @@ def narrowed(share: Share, dim: int, start: int, size: int) -> Share:
     return _with(share, _put(share.shape, dim, size), blocks)
 
 
-def permuted(share: Share, dims: Sequence[int]) -> Share:
+def permuted(share: Share, dims: list[int]) -> Share:
     blocks = ((tuple(at[d] for d in dims), tensor.permute(dims)) for at, tensor in _blocks(share))
     return _with(share, [share.shape[d] for d in dims], blocks)
 

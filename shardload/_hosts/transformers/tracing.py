@@ -12,7 +12,7 @@ from shardload._base.text import quoted
 from shardload._write import share_views
 from shardload._write.shares import Share, share_of
 
-aten = torch.ops.aten
+aten: Any = torch.ops.aten
 # They leave the elements in their row-major order.
 _RESHAPES = {aten.alias, aten.clone, aten.detach, aten.squeeze, aten.unsqueeze}
 _RESHAPES |= {aten._unsafe_view, aten.view.default}
