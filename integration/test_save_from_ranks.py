@@ -66,7 +66,7 @@ def test_a_model_and_its_optimizer_are_saved_while_training_goes_on(kind, ranks,
 
 
 def save_case(seed, path):
-    saved_layouts.save_case(seed, 4, dist.get_rank(), path)
+    saved_layouts.save_case(seed, saved_layouts.case(seed, 4, dist.get_rank()), path)
 
 
 @pytest.mark.parametrize("seed", range(3))

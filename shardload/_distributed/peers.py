@@ -97,7 +97,7 @@ class Peers:
         if oldest:
             self._drop(oldest.link)
 
-    def lost(self, rank: int, error: Exception) -> WorldError:
+    def lost(self, rank: int, error: object) -> WorldError:
         return _unreachable(f"rank {self._rank} cannot reach rank {rank}", error)
 
     def _take_idle(self, rank: int) -> Connection | None:
@@ -180,7 +180,7 @@ def _hang_up(link: socket.socket) -> None:
         link.shutdown(socket.SHUT_RDWR)
 
 
-def _unreachable(what: str, error: Exception) -> WorldError:
+def _unreachable(what: str, error: object) -> WorldError:
     return WorldError(
         f"{what} ({error}). If no rank has died, set GLOO_SOCKET_IFNAME "
         "to a network interface on which the ranks reach each other by TCP."

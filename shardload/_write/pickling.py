@@ -57,7 +57,7 @@ def whole_tensor(like: torch.Tensor, key: Key) -> tuple[Any, tuple[Any, ...]]:
     is_parameter, shape = isinstance(like, torch.nn.Parameter), tuple(like.shape)
     function, storage_dtype, rest = _when_empty(like.dtype, like.requires_grad and not is_parameter)
     stored = Stored(key, math.prod(shape) * like.dtype.itemsize, storage_dtype, "cpu")
-    own = (OrderedDict() if isinstance(value, dict) else value for value in rest)  # its hooks
+    own: Any = (OrderedDict() if isinstance(value, dict) else value for value in rest)  # its hooks
     arguments = stored, 0, shape, contiguous_stride(shape), *own
     if is_parameter:
         return torch_internals.as_saved_parameter(Call(function, arguments), like.requires_grad)

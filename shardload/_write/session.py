@@ -63,7 +63,8 @@ class Session:
             writers.close()
             ranks[0] = self._commit(sink, staged, replaced, ranks[0])
         requests, retries = sum(r.requests for r in ranks), sum(r.retries for r in ranks)
-        seconds, traces = time.monotonic() - self._began, tuple([] for _ in ranks)
+        seconds = time.monotonic() - self._began
+        traces: tuple[list[Any], ...] = tuple([] for _ in ranks)
         return Report(self._uri, "written", 0, requests, retries, seconds, tuple(ranks), traces)
 
     def _agree_on_place(self) -> None:

@@ -112,14 +112,14 @@ def size_of(seed):
     return 1 + seed % 8
 
 
-def save_case(seed, size, rank, path, group=None):
+def save_case(seed, obj, path, group=None):
     rng = random.Random(seed)
     config = shardload.Config(
         chunk_bytes=rng.choice([257, 1000, 4096, None]),
         staging_bytes=rng.choice([1024, 1 << 20]),
         concurrency=rng.choice([1, 2, 4]),
     )
-    obj, options = case(seed, size, rank), {"group": group, "config": config}
+    options = {"group": group, "config": config}
     if rng.random() < 0.3:
         return shardload.async_save(obj, path, **options).result()
     return shardload.save(obj, path, **options)
@@ -149,9 +149,10 @@ def check_file(seed, size, path):
 
 def check(seed, folder):
     size, path = size_of(seed), folder / f"{seed}.pt"
+    objects = [case(seed, size, rank) for rank in range(size)]  # DTensor is not thread-safe
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*different values")
-        reports = run_ranks(size, lambda g: save_case(seed, size, g.rank(), path, g))
+        reports = run_ranks(size, lambda g: save_case(seed, objects[g.rank()], path, g))
     assert reports[-1].bytes_written == path.stat().st_size
     check_file(seed, size, path)
     path.unlink()

@@ -29,8 +29,9 @@ def saved(tmp_path):
 
     def save(size, make, config=TINY):
         def on_rank(group):
-            return shardload.save(make(group.rank()), path, group=group, config=config)
+            return shardload.save(objects[group.rank()], path, group=group, config=config)
 
+        objects = list(map(make, range(size)))  # DTensor is not thread-safe
         (path := tmp_path / "a.pt").unlink(missing_ok=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
