@@ -61,6 +61,19 @@ def by_rows(whole, size, rank, dim=0):
     return cut(whole, [Shard(dim)], list(range(size)), rank)
 
 
+def detached(dtensor):
+    """Torch's own would come from a cache of specs, which takes one rank's mesh for another's."""
+    return DTensor(dtensor._local_tensor.detach(), dtensor._spec, requires_grad=False)
+
+
+def as_parameter(tensor):
+    if not isinstance(tensor, DTensor):
+        return torch.nn.Parameter(tensor)
+    parameter = detached(tensor).requires_grad_()
+    parameter._is_param = True
+    return parameter
+
+
 def _mesh(rng, ranks):
     shape, left = [], len(ranks)
     while left > 1 and len(shape) < 2 and rng.random() < 0.6:
@@ -98,7 +111,7 @@ def case(seed, size, rank=None):
             if rank is not None:
                 tensor = cut(tensor, placements, mesh, rank, is_transposed=is_transposed)
             if dtype == torch.float32 and rng.random() < 0.5:
-                tensor = torch.nn.Parameter(tensor)
+                tensor = as_parameter(tensor)
             named = {f"layers.{stage}.{number}": tensor}
             if rng.random() < 0.2:
                 named[f"layers.{stage}.{number}.tied"] = tensor
@@ -149,7 +162,7 @@ def check_file(seed, size, path):
 
 def check(seed, folder):
     size, path = size_of(seed), folder / f"{seed}.pt"
-    objects = [case(seed, size, rank) for rank in range(size)]  # DTensor is not thread-safe
+    objects = [case(seed, size, rank) for rank in range(size)]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*different values")
         reports = run_ranks(size, lambda g: save_case(seed, objects[g.rank()], path, g))

@@ -58,7 +58,7 @@ def failing(owner, name, error, after=0):
         (Sink, "begin", 0),
         (Sink, "write", 0),
         (Sink, "write", 9),
-        (Sink, "commit_all", 0),
+        (Sink, "commit", 0),
         (assembly.Assembly, "finish", 4),
         (supply.Supply, "read", 20),
     ],

@@ -16,7 +16,7 @@ from shardload._storage.sink import Sink
 from shardload._write import plan, writer
 from tests.support.compare import assert_same
 from tests.support.dtensors import as_seen_by, by_hand, chain, mesh_of
-from tests.support.saved_layouts import assert_sound, by_rows, cut
+from tests.support.saved_layouts import as_parameter, assert_sound, by_rows, cut, detached
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 
 TINY = shardload.Config(chunk_bytes=1024)
@@ -31,7 +31,7 @@ def saved(tmp_path):
         def on_rank(group):
             return shardload.save(objects[group.rank()], path, group=group, config=config)
 
-        objects = list(map(make, range(size)))  # DTensor is not thread-safe
+        objects = list(map(make, range(size)))
         (path := tmp_path / "a.pt").unlink(missing_ok=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -133,7 +133,7 @@ def test_no_rank_connects_to_one_that_it_needs_nothing_from(saved):
 def test_ties_of_dtensors_and_views_of_plain_tensors_survive(saved):
     def make(rank):
         shard, plain = by_rows(WHOLE[:1], 3, rank), WHOLE.clone()
-        tensors = torch.nn.Parameter(shard), shard.detach(), by_rows(WHOLE[:1], 3, rank)
+        tensors = as_parameter(shard), detached(shard), by_rows(WHOLE[:1], 3, rank)
         return [*tensors, plain, plain[3:, ::2]]
 
     first, plain = WHOLE[:1].clone(), WHOLE.clone()
