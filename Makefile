@@ -24,7 +24,7 @@ FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-j
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
 .PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-diffusers test-gpu gpu-wheels
-.PHONY: lint bench fuzz mutate chaos cache-chaos save-chaos
+.PHONY: lint bench fuzz mutate chaos cache-chaos save-chaos save-layouts
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -83,6 +83,9 @@ mutate: $(VENV)/.with-test
 
 chaos: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.chaos $(ARGS)
+
+save-layouts: $(VENV)/.with-test
+	$(BIN)/python -m fuzz.save_layouts $(ARGS)
 
 save-chaos: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.saves $(ARGS)
