@@ -102,6 +102,13 @@ def test_a_file_that_copied_the_metadata_is_an_ordinary_file(change, path):
     assert loaded(path) == (described(tensors), "unavailable")
 
 
+def test_so_is_one_from_a_tool_that_pads_its_own_headers_to_a_page(path):
+    header = json.loads(HEADER % CRCS)
+    header["__metadata__"]["title"] = "edited"
+    path.write_bytes(VERSION_1[:8] + json.dumps(header).encode().ljust(4088) + DATA)
+    assert loaded(path) == (described(STATE), "unavailable")
+
+
 def test_a_stream_yields_no_damaged_tensor(tmp_path):
     state = {str(n): torch.full((2000,), n + 0.5) for n in range(8)}
     shardload.save(state, path := tmp_path / "x.safetensors")

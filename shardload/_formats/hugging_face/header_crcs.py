@@ -1,7 +1,7 @@
 """The CRCs that a safetensors header keeps in its metadata. docs/formats.md has the stored format.
 
 Tools copy a file's metadata into a new file of other tensors. They do not copy its padding, so the
-CRCs count only in a header that is padded as it was written.
+CRCs count only in a header that begins and is padded as it was written.
 """
 
 import json
@@ -15,6 +15,7 @@ from shardload._types.file_layout import Gap
 
 PAGE = 4096
 _CRCS, _SAVE = "shardload.crc32.v1", "shardload.save"
+_START = b'{"__metadata__":{"%s":"' % _CRCS.encode()
 _LEAST_PADDING = b" " * 8  # the library pads with 7 at most
 _STEP = len("01234567,")
 
@@ -43,13 +44,14 @@ def header(described: dict[str, Any], save: str | None) -> Gap:
 
 def is_announced(head: bytes) -> bool:
     """Going by the first 64 bytes of a file."""
-    return _CRCS.encode() in head and (8 + int.from_bytes(head[:8], "little")) % PAGE == 0
+    return head.startswith(_START, 8) and (8 + int.from_bytes(head[:8], "little")) % PAGE == 0
 
 
 def read(name: str, text: bytes, metadata: Any, keys: list[str]) -> HeaderCrcs | None:
     """`keys` are in the header's order. None if it has no CRCs, or has those of another file."""
     value = metadata.get(_CRCS) if type(metadata) is dict else None
-    if type(value) is not str or (8 + len(text)) % PAGE or not text.endswith(_LEAST_PADDING):
+    is_as_written = text.startswith(_START) and text.endswith(_LEAST_PADDING)
+    if type(value) is not str or (8 + len(text)) % PAGE or not is_as_written:
         return None
     words = value.split(",")
     if len(words) == len(keys) + 1 and all(map(re.compile("[0-9a-f]{8}").fullmatch, words)):
