@@ -76,7 +76,7 @@ def job_of(
 ) -> saving.Job:
     if config is not None and not isinstance(config, Config):
         raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
-    location = Location.of(uri, storage_options)
+    location = Location.to_write(uri, storage_options)
     contents: Contents
     if _format_of(location, format, max_shard_size) == "torch":
         contents = TorchFile(location.name, obj, is_alone=is_alone(group))

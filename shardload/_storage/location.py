@@ -30,6 +30,10 @@ _CLOUDS = {
 }
 
 
+def _name_of(handle: Any) -> str:
+    return shown_uri(str(getattr(handle, "name", f"<{type(handle).__name__}>")))
+
+
 @dataclass(frozen=True, repr=False)
 class Location:
     scheme: str  # "file", "handle", "arrow", or fsspec's protocol
@@ -62,8 +66,17 @@ class Location:
         return cls(scheme.lower(), f"{scheme.lower()}://{rest}", options)
 
     @classmethod
+    def to_write(cls, uri: Any, storage_options: Mapping[str, Any] | None) -> "Location":
+        """The same, but an open file need neither seek nor read."""
+        if not hasattr(uri, "flush"):
+            return cls.of(uri, storage_options)
+        if isinstance(uri, io.TextIOBase):
+            raise ValueError(f"{_name_of(uri)} is open as text; open it with mode 'wb'")
+        return cls("handle", _name_of(uri), handle=uri)
+
+    @classmethod
     def _of_handle(cls, handle: Any) -> "Location":
-        name = shown_uri(str(getattr(handle, "name", f"<{type(handle).__name__}>")))
+        name = _name_of(handle)
         if isinstance(handle, io.TextIOBase):
             raise ValueError(f"{name} is open as text; open it with mode 'rb'")
         if hasattr(handle, "seekable") and not handle.seekable():

@@ -71,11 +71,7 @@ def leaf_of(value: Any, is_entered: bool, entered: set[int]) -> Leaf:
     if is_entered:
         return Leaf("a dict" if isinstance(value, dict) else f"a list of {len(value)} with tensors")
     if isinstance(value, torch.Tensor):
-        if value.is_nested:
-            return Leaf("a nested tensor")
-        has_place = not is_dtensor(value) and is_strided(value) and not value.is_meta
-        place = (value.storage_offset(), value.stride()) if has_place and value.numel() else None
-        return Leaf(form_of(value.shape, value.dtype), place)
+        return _tensor_leaf(value)
     digest = _Digest(entered)
     if type(value) in _SCALARS:
         digest.persistent_id(value)
@@ -83,8 +79,18 @@ def leaf_of(value: Any, is_entered: bool, entered: set[int]) -> Leaf:
         digest.dump(value)
     if digest.has_dtensors:  # they are told apart by their order alone
         kind, found = type(value).__name__, digest.hash.hexdigest()
-        return Leaf(f"a {kind} with DTensors and other contents ({found})")
-    return Leaf("a value", digest.hash.digest())
+        return Leaf(f"a {kind} with DTensors and other contents ({found})", digest.views.digest())
+    return Leaf("a value", digest.hash.digest() + digest.views.digest())
+
+
+def _tensor_leaf(tensor: torch.Tensor) -> Leaf:
+    if tensor.is_nested:
+        return Leaf("a nested tensor")
+    if torch.nn.parameter.is_lazy(tensor):
+        return Leaf("an uninitialized tensor")
+    has_place = not is_dtensor(tensor) and is_strided(tensor) and not tensor.is_meta
+    place = (tensor.storage_offset(), tensor.stride()) if has_place and tensor.numel() else None
+    return Leaf(form_of(tensor.shape, tensor.dtype), place)
 
 
 class _Digest(pickle.Pickler):
@@ -93,6 +99,7 @@ class _Digest(pickle.Pickler):
     def __init__(self, entered: set[int]) -> None:
         super().__init__(io.BytesIO(), 4)
         self.hash, self.has_dtensors, self._entered = blake2b(digest_size=8), False, entered
+        self.views = blake2b(digest_size=8)  # how the tensors lie in their storages
 
     def persistent_id(self, obj: Any) -> int | None:
         kind, is_whole = type(obj), True
@@ -105,6 +112,8 @@ class _Digest(pickle.Pickler):
         else:
             self.hash.update(kind.__name__.encode())
             self.has_dtensors |= is_dtensor(obj)
+            if isinstance(obj, torch.Tensor):
+                self.views.update(repr(_tensor_leaf(obj)).encode())
             is_tensor = isinstance(obj, torch.Tensor) or torch.is_storage(obj)
             is_whole = is_tensor or id(obj) in self._entered
         return 0 if is_whole else None

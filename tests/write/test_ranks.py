@@ -21,6 +21,7 @@ from tests.support.simulated import outcomes_of_ranks, run_ranks
 
 TINY = shardload.Config(chunk_bytes=1024)
 WHOLE = torch.arange(64 * 48.0).view(64, 48)
+Pair = collections.namedtuple("Pair", "first second")
 
 
 @pytest.fixture
@@ -204,8 +205,9 @@ def nearly(rank):
         lambda rank: WHOLE.clone().roll(rank),
         lambda rank: 0.5 * rank,
         lambda rank: [{"params": [f"layer{rank}"]}],
+        lambda rank: Pair(WHOLE.chunk(4)[rank], 0),
     ],
-    ids=["one element", "shards", "views", "order", "number", "list"],
+    ids=["one element", "shards", "views", "order", "number", "list", "views within"],
 )
 def test_where_ranks_differ_the_lowest_is_saved_whole_with_a_warning(make, saved):
     got, warned = saved(4, lambda r: {"same": WHOLE * 2, "state": {"it": make(r)}, "s": {"x", "y"}})

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import threading
 import weakref
 import zipfile
@@ -67,6 +68,24 @@ def test_an_open_file_and_a_store_that_takes_parts_in_order():
     assert_same(torch.load(io.BytesIO(file.getvalue())), obj)
     shardload.save(obj, "memory://in-order/a.pt", overwrite=True, config=TINY)
     assert_same(shardload.load("memory://in-order/a.pt"), obj)
+
+
+def test_an_open_file_need_not_seek_or_read():
+    class Pipe(list):
+        def write(self, data):
+            self.append(bytes(data))
+
+        def flush(self):
+            pass
+
+    obj = {"w": torch.randn(500)}
+    shardload.save(obj, pipe := Pipe(), config=TINY)
+    assert_same(torch.load(io.BytesIO(b"".join(pipe))), obj)
+    reading, writing = os.pipe()
+    with open(reading, "rb") as source:
+        with open(writing, "wb") as file:
+            shardload.save(obj, file)
+        assert_same(torch.load(io.BytesIO(source.read())), obj)
 
 
 def test_a_file_is_replaced_only_if_that_is_asked_for(tmp_path):
