@@ -14,6 +14,7 @@ from shardload._formats.discovery.folder import INDEX
 from shardload._formats.hugging_face.hf_shards import ShardEntry
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
+from shardload._storage.uploads.mount import may_be_bucket
 from shardload._types.file_layout import FileLayout, Key
 from shardload._write import saving
 from shardload._write.contents import Arriving
@@ -64,8 +65,10 @@ class ExportFolder:
                 raise
 
         contents = _PlannedShards(self.name, shards, small_files, noting_failures, interrupt)
+        in_place = self._location.scheme == "file" and may_be_bucket(self._location.path)
+        job = saving.Job(self._location, self._config, False, contents, in_place)
         with self._translating():
-            saving.save(lambda: saving.Job(self._location, self._config, False, contents), False)
+            saving.save(lambda: job, False)
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

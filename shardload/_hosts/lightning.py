@@ -49,9 +49,10 @@ def _change(location: Location, action: Callable[[Location], None]) -> None:
     try:
         action(location)
     except (PermissionError, ShardloadError) as error:
-        bare = replace(location, options={})
-        # Without the options, the name must still mean the same store.
-        if not location.options or location.is_parsed_by_fsspec or bare.realm != location.realm:
+        # Without the options, the name must still mean the same store, and the same encryption.
+        kept = {k: v for k, v in location.options.items() if k == "s3_additional_kwargs"}
+        bare = replace(location, options=kept)
+        if bare == location or location.is_parsed_by_fsspec or bare.realm != location.realm:
             raise
         try:
             action(bare)

@@ -16,6 +16,7 @@ from shardload._base.text import format_size
 from shardload._storage.location import Location
 from shardload._storage.source import Interrupted, Source
 from shardload._storage.uploads.disk import DiskUploader
+from shardload._storage.uploads.mount import InPlaceUploader
 from shardload._storage.uploads.replacement import Replacement
 from shardload._storage.uploads.sequential import FileObjectUploader, FilesystemUploader
 from shardload._storage.uploads.uploader import Uploader
@@ -27,24 +28,25 @@ _PART_BYTES = 16 * MIB
 _MOST_PARTS = 10_000
 
 
-def _uploader(location: Location, config: Config) -> Uploader:
+def _uploader(location: Location, config: Config, in_place: bool = False) -> Uploader:
     if location.scheme in ("http", "https", "hf"):
         raise ValueError(f"{location.name} cannot be written to; give a disk or a bucket")
     if cloud := location.cloud_module("uploads"):
         return cloud.connect(location, config)
-    kinds = {"file": DiskUploader, "handle": FileObjectUploader}
+    kinds = {"file": InPlaceUploader if in_place else DiskUploader, "handle": FileObjectUploader}
     return kinds.get(location.scheme, FilesystemUploader)(Source(location, config))
 
 
 class Sink:
     """Every `name` is relative to `location`, and "" is `location` itself. Thread-safe.
 
-    Leaving it aborts the uploads that it began and did not commit.
+    Leaving it aborts the uploads that it began and did not commit. With `in_place`, a disk's
+    files show as they are written.
     """
 
-    def __init__(self, location: Location, config: Config) -> None:
+    def __init__(self, location: Location, config: Config, *, in_place: bool = False) -> None:
         self.location, self.config = location, config
-        self._uploader = uploader = _uploader(location, config)
+        self._uploader = uploader = _uploader(location, config, in_place)
         self.is_sequential = uploader.is_sequential
         self.concurrency = 1 if self.is_sequential else config.concurrency or uploader.concurrency
         # Parts have connections of their own, so that an interrupt spares commits and aborts.

@@ -15,11 +15,14 @@ from shardload._base.config import Config
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
 from shardload._storage.uploads.disk import sync_folder
+from shardload._storage.uploads.mount import may_be_bucket
 from shardload._storage.uploads.uploader import hidden
 
 
 def has_sink(location: Location) -> bool:
-    """Not the Hub, nor a filesystem that cannot move a file to its name."""
+    """Not the Hub, nor a filesystem that cannot move a file to its name, as a mount may not."""
+    if location.scheme == "file":
+        return not may_be_bucket(location.path)
     if not location.is_parsed_by_fsspec:
         return location.scheme not in ("hf", "http", "https")
     kind = type(_filesystem(location)[0])

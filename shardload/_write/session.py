@@ -35,6 +35,7 @@ class Job:
     config: Config
     overwrite: bool
     contents: Contents
+    in_place: bool = False  # as for a `Sink`
 
 
 class Session:
@@ -45,13 +46,15 @@ class Session:
         self._uri, self._began = job.location.name, time.monotonic()
 
     def run(self) -> Report:
-        channel = self._channel
+        channel, job = self._channel, self._job
         # The writers end first, then the sink, which aborts what has not been committed.
         with contextlib.ExitStack() as store, contextlib.ExitStack() as writers:
             try:
                 with channel.sharing_errors():
                     self._agree_on_place()
-                    sink = store.enter_context(Sink(self._job.location, self._job.config))
+                    sink = store.enter_context(
+                        Sink(job.location, job.config, in_place=job.in_place)
+                    )
                     staged, replaced, ranks = self._write(sink, writers)
             except BaseException:
                 # No part is sent after the abort, and no rank raises before it.

@@ -26,6 +26,7 @@ from tests.support.cases import CASES
 from tests.support.compare import assert_same
 from tests.support.folders import contents_of
 from tests.support.samples import by_name, weights
+from tests.support.sinks import mount_bucket
 
 
 def run(*arguments):
@@ -574,3 +575,22 @@ def test_the_models_other_files_come_from_a_store_too(scheme, left, bucket, tmp_
     done = shardload.export(at["uri"], tmp_path / "out", storage_options=at["storage_options"])
     assert (done.files_copied, done.files_left) == (["config.json", "tokenizer.json"], left)
     assert "bytes=0--1" not in ranges
+
+
+def test_a_mounted_bucket_is_exported_to_in_order(tmp_path, monkeypatch):
+    state = {"a": torch.arange(3000.0), "b": torch.ones(3000)}
+    torch.save(state, tmp_path / "a.pt")
+    (mount := tmp_path / "mount").mkdir()
+    mount_bucket(mount, monkeypatch)
+    shardload.export(tmp_path / "a.pt", mount / "whole", max_shard_size=12000)
+    assert_same(dict(shardload.load(mount / "whole", checksum="required")), state)
+
+    def fill_up(fd):
+        if len(os.listdir(mount / "full")) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    (mount / "full").mkdir()
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(shardload.ShardloadError, match="No space"):
+        shardload.export(tmp_path / "a.pt", mount / "full", max_shard_size=12000)
+    assert not os.listdir(mount / "full")

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardload.lightning import CheckpointIO
 from tests.support.compare import assert_same
 from tests.support.saved_layouts import by_rows
+from tests.support.sinks import mount_bucket
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 STATE = {"state_dict": {"w": torch.arange(6.0)}, "epoch": 1}
@@ -165,3 +166,21 @@ def test_any_store_that_lightning_can_write_is_written(scheme, tmp_path):
     assert_same(torch.load(io.BytesIO(fs.cat(f"{folder}/a"))), STATE)
     plugin.remove_checkpoint(f"{scheme}://{folder}/a")
     assert not fs.find(folder)
+
+
+def test_a_mounted_bucket_is_written_as_lightning_writes_it(tmp_path, monkeypatch):
+    mount_bucket(tmp_path, monkeypatch)
+    for state in ({}, STATE):
+        CheckpointIO().save_checkpoint(state, tmp_path / "run" / "a")
+    assert_same(torch.load(tmp_path / "run" / "a"), STATE)
+    CheckpointIO().remove_checkpoint(tmp_path / "run" / "a")
+    assert not files_in(tmp_path)
+
+
+def test_the_environments_credentials_do_not_drop_the_encryption(bucket, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", bucket.storage_options("s3"))
+    bucket.writes.fault = lambda r: "deny" if "x-amz-server-side-encryption" in r.headers else None
+    options = {"s3_additional_kwargs": {"ServerSideEncryption": "aws:kms"}}
+    with pytest.raises(PermissionError):
+        CheckpointIO(storage_options=options | {"key": "a"}).save_checkpoint(STATE, "s3://bucket/a")
+    assert not files_in(bucket.folder)

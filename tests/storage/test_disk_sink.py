@@ -169,3 +169,21 @@ def test_a_link_that_nfs_repeats_counts(sink, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", lambda *a, **k: link(*a, **k) or link(*a, **k))
     sink.put("x", b"data")
     assert contents(tmp_path) == {"x": b"data"}
+
+
+def test_a_rename_that_nfs_repeats_counts(sink, tmp_path, monkeypatch):
+    sink.put("x", b"old")
+    replace = os.replace
+    monkeypatch.setattr(os, "replace", lambda *paths: replace(*paths) or replace(*paths))
+    sink.put("x", b"new", overwrite=True)
+    assert contents(tmp_path) == {"x": b"new"}
+
+
+def test_the_loser_of_a_race_spares_a_file_of_the_same_size_and_second(sink, tmp_path):
+    ours = [sink.stage("shard", b"ours"), sink.stage("index", b"ours")]
+    (tmp_path / "shard").write_bytes(b"them")
+    for path in tmp_path.iterdir():
+        os.utime(path, (1000, 1000))  # Lustre keeps whole seconds
+    with pytest.raises(FileExistsError):
+        sink.commit_all(ours)
+    assert contents(tmp_path) == {"shard": b"them"}

@@ -427,6 +427,22 @@ def test_a_store_that_renames_only_to_a_free_name(place, monkeypatch):
     assert place.contents() == {"x": b"new"}
 
 
+@on("inplace")
+def test_a_move_whose_answer_was_lost_counts(place, monkeypatch):
+    def rename(_, path, new_path):
+        Path(path).replace(new_path)
+        raise ConnectionResetError
+
+    with place.sink() as sink:
+        sink.put("x", b"old")
+        monkeypatch.setattr(InPlace, "mv", rename)
+        sink.put("x", b"newer", overwrite=True)
+        monkeypatch.setattr(InPlace, "mv", lambda _, path, to: rename(_, path, path + "-lost"))
+        with pytest.raises(ShardloadError):
+            sink.put("x", b"other", overwrite=True)
+    assert place.contents()["x"] == b"newer"
+
+
 def test_a_filesystem_that_only_pyarrow_can_reach():
     fs = pyarrow.fs._MockFileSystem()
     with Sink(Location("arrow", "run", arrow_filesystem=fs), Config()) as sink:

@@ -1,6 +1,11 @@
 """Writing into the emulated bucket's folder, through any kind of store."""
 
+import errno
+import os
 import random
+from types import SimpleNamespace
+
+import psutil
 
 from shardload import Config
 from shardload._storage.location import Location
@@ -32,3 +37,16 @@ class Place:
         """All files, hidden ones too. No upload may be left open."""
         assert not self.bucket.writes.uploads
         return contents(self.bucket.folder)
+
+
+def mount_bucket(folder, monkeypatch):
+    """Make a folder pass for a FUSE mount that, like Mountpoint, only writes new files in order."""
+    mounts = [("/", "ext4"), (os.path.realpath(folder), "fuse")]
+    listed = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in mounts]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: listed)
+
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    for name in ("ftruncate", "pwritev", "link", "rename", "replace"):
+        monkeypatch.setattr(os, name, refuse)

@@ -21,11 +21,15 @@ _ZEROS = bytes(64 * KIB)
 _SAMPLE_BYTES = 16
 # From a folder that cannot be flushed: by its filesystem, or because we may only write to it.
 _UNFLUSHABLE = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EACCES}
+_MOUNTED = "If this is a mounted bucket, give the bucket's URI."
 _ADVICE = {
     errno.ENOSPC: "Free some space, or save elsewhere.",
     errno.EDQUOT: "Free some of your quota, or save elsewhere.",
     errno.EFBIG: "Save to a filesystem that takes larger files.",
     errno.EACCES: "Check your right to write the file and its folder.",
+    errno.ENOSYS: _MOUNTED,
+    errno.ENOTSUP: _MOUNTED,
+    errno.EPERM: f"Check your right to write there. {_MOUNTED}",
     errno.ENOTDIR: "A part of the path is a file; choose another.",
 }
 
@@ -51,7 +55,7 @@ class DiskUploader(Uploader):
         with self._translating(path):
             old = self._replaced(path, upload.overwrite)
             temporary = self._temporary(path, upload)
-            _make_folder(Path(temporary).parent)
+            make_folder(Path(temporary).parent)
             self._begun[temporary] = upload.parts.size
             _require_space(os.path.dirname(temporary), self._begun.copy())
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -123,11 +127,11 @@ class DiskUploader(Uploader):
             if status.st_size != upload.parts.size:
                 raise self._not_shared(path, "the file that was begun has changed its size")
             sync_folder(os.path.dirname(target))  # if this can fail, let it be before the rename
-            self._committed[upload.id] = _stamp(status)
             if upload.overwrite:
-                os.replace(temporary, target)
+                _rename_over(temporary, target, status)
             elif not _rename_unless_taken(temporary, target):
                 raise already_exists(self.name(path))
+            self._committed[upload.id] = _stamp(status)  # no sooner: a rival's may have the same
         self._begun.pop(temporary, None)
         with suppress(OSError):  # some mounts rename by copying
             self._committed[upload.id] = _stamp(os.stat(target))
@@ -152,7 +156,7 @@ class DiskUploader(Uploader):
     def move(self, path: str, new_path: str) -> None:
         with self._translating(path, "cannot be moved"):
             os.lstat(path)
-            _make_folder(Path(new_path).parent)
+            make_folder(Path(new_path).parent)
             if os.path.lexists(new_path) or not _rename_unless_taken(path, new_path):
                 raise already_exists(self.name(new_path))
             for folder in {os.path.dirname(path), os.path.dirname(new_path)}:
@@ -183,9 +187,9 @@ def _opened(path: str, flags: int, mode: int = 0o666) -> Iterator[int]:
         os.close(fd)
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make_folder(folder.parent)
+        make_folder(folder.parent)
         with suppress(FileExistsError):  # if it is a file, the next step says so
             folder.mkdir()
         sync_folder(str(folder.parent))
@@ -251,6 +255,17 @@ def _sample(start: int, views: Sequence[memoryview]) -> str:
                 return f"{start + at + len(block) - len(rest)}:{rest[:_SAMPLE_BYTES].hex()}"
         start += len(view)
     return ""
+
+
+def _rename_over(path: str, new_path: str, status: os.stat_result) -> None:
+    try:
+        os.replace(path, new_path)
+    except OSError:
+        # A network filesystem may lose the answer to a request that worked, and repeat it.
+        with suppress(OSError):
+            if not os.path.lexists(path) and _stamp(os.stat(new_path)) == _stamp(status):
+                return
+        raise
 
 
 def _rename_unless_taken(path: str, new_path: str) -> bool:

@@ -104,15 +104,19 @@ class FilesystemUploader(_SequentialUploader):
                 f"{self.name(path)} cannot be written: the store did not keep all of its "
                 f"{upload.parts.size} bytes. Check its free space."
             )
-        if not upload.overwrite and self.exists(path):
+        if (old := self._stat(path)) and not upload.overwrite:
             raise already_exists(self.name(path))
         try:
             with self._translating(path):
                 self._move(temporary, path)
         except (ShardloadError, PermissionError):
-            if not (upload.overwrite and self.exists(path) and self.exists(temporary)):
+            if not self.exists(temporary):  # then only the answer may have been lost
+                if not (new := self._stat(path)) or new == old or new.size != upload.parts.size:
+                    raise
+            elif upload.overwrite and self.exists(path):
+                self._replace_in_two_steps(temporary, path, hidden(path, upload.id, OLD_SUFFIX))
+            else:
                 raise
-            self._replace_in_two_steps(temporary, path, hidden(path, upload.id, OLD_SUFFIX))
         with suppress(Exception):
             self._committed[upload.id] = self._stat(path)
 
