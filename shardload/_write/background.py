@@ -49,10 +49,11 @@ class Outcome(Future[Report]):
         finally:
             self._has_ended.set()
 
-    def wait_for_end(self) -> None:
-        """And for its callbacks, unless this is one of them."""
+    def wait_for_end(self) -> bool:
+        """And for its callbacks, unless this is one of them. Returns whether they have run."""
         if self._pid == os.getpid() and self._ender is not threading.current_thread():
             self._has_ended.wait()
+        return self._has_ended.is_set()
 
     @property
     def unseen_error(self) -> BaseException | None:
@@ -74,10 +75,13 @@ def watch(outcome: Outcome) -> None:
 
 
 def wait_for_all() -> None:
-    for outcome in _watched.copy():
-        outcome.wait_for_end()
-        if not outcome.unseen_error:
-            _watched.discard(outcome)
+    """Also for those that their callbacks begin."""
+    waited: set[Outcome] = set()
+    while others := _watched.copy() - waited:
+        waited |= others
+        for outcome in others:
+            if outcome.wait_for_end() and not outcome.unseen_error:
+                _watched.discard(outcome)
 
 
 class _FailingExit:
@@ -92,8 +96,6 @@ _failing: list[_FailingExit] = []
 
 def _at_exit() -> None:
     wait_for_all()
-    while any(not outcome.unseen_error for outcome in _watched.copy()):  # a callback began it
-        wait_for_all()
     for outcome in _watched.copy():
         if error := outcome.unseen_error:
             outcome.is_seen = True

@@ -95,9 +95,10 @@ class _Save:
 
     def _prepare(self, prepare: Callable[[], Job]) -> None:
         background.wait_for_all()
-        if previous := self._previous:
+        if previous := self._history.last:  # by now it may be one that a callback began
             previous.wait_for_end()
-            self._previous = None
+        self._previous = None
+        if previous:
             previous.raise_if_unseen()
         job = prepare()
         self._outcome.uri, contents = job.location.name, job.contents

@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import wait
 from unittest import mock
 
@@ -125,6 +126,21 @@ def test_a_callback_may_save_again(tmp_path):
         gate.set()
         shardload.save(3, tmp_path / "c.pt")
     assert [torch.load(tmp_path / f"{name}.pt") for name in "abc"] == [1, 2, 3]
+
+
+def test_the_next_save_waits_for_one_that_a_callback_began(tmp_path):
+    """Two saves at once would mix their messages between the ranks."""
+    run = saving.Session.run
+
+    class Witness:
+        def __reduce__(self):
+            return bool, ((tmp_path / "b.pt").exists(),)
+
+    with mock.patch.object(saving.Session, "run", lambda own: time.sleep(0.1) or run(own)):
+        future = shardload.async_save(1, tmp_path / "a.pt")
+        future.add_done_callback(lambda _: shardload.async_save(2, tmp_path / "b.pt"))
+        shardload.save(Witness(), tmp_path / "c.pt")
+    assert torch.load(tmp_path / "c.pt", weights_only=False) is True
 
 
 EXITS = """
