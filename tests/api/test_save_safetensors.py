@@ -215,6 +215,18 @@ def test_overwriting_removes_the_old_model_and_nothing_else(tmp_path):
     assert_holds(folder, filled(2, 1))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_overwriting_a_folder_of_links_spares_the_model_that_they_lead_to(count, tmp_path):
+    save_shards(filled(1), base := tmp_path / "base")
+    (tuned := tmp_path / "tuned").mkdir()
+    for path in base.iterdir():
+        (tuned / path.name).symlink_to(f"../base/{path.name}")
+    save_shards(filled(2, count), tuned, overwrite=True)
+    assert with_library(base) == plain(filled(1))
+    assert with_library(tuned) == plain(filled(2, count))
+    assert len(os.listdir(tuned)) == count + 1
+
+
 def test_it_does_not_hide_behind_a_dcp_checkpoint(tmp_path):
     for name in ".metadata", "__0_0.distcp":
         (tmp_path / name).touch()

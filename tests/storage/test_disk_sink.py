@@ -101,13 +101,13 @@ def test_a_mount_that_gives_a_rank_its_own_copy_leaves_no_holes(tmp_path):
 def test_a_link_stays_and_its_target_is_replaced(sink, tmp_path):
     sink.put("elsewhere/real", b"old")
     (link := tmp_path / "x").symlink_to("elsewhere/real")
-    with pytest.raises(FileExistsError):
-        sink.put("x", b"new")
-    sink.put("x", b"new", overwrite=True)
-    sink.commit_all([sink.stage("x", b"newer", overwrite=True), sink.stage("index", b"")])
-    assert (link.is_symlink(), contents(tmp_path / "elsewhere")) == (True, {"real": b"newer"})
-    sink.remove("x")
-    assert contents(tmp_path) == {"elsewhere/real": b"newer", "index": b""}
+    with sink_of(link) as named:
+        with pytest.raises(FileExistsError):
+            named.put("", b"new")
+        named.put("", b"new", overwrite=True)
+        assert link.is_symlink()
+        named.remove()
+    assert contents(tmp_path) == {"elsewhere/real": b"new"}
 
 
 def test_a_new_file_follows_the_umask_and_a_replaced_one_keeps_its_mode(sink, tmp_path):

@@ -42,14 +42,15 @@ class DiskUploader(Uploader):
         self._committed: dict[str, tuple[int, int]] = {}  # by upload
         self._begun: dict[str, int] = {}  # the size of each temporary file
 
-    def resolve(self, path: str) -> str:
-        return os.path.realpath(path)  # as with `open`, a link stays and its target changes
+    def _target(self, path: str) -> str:
+        """A link that the caller named stays. One in a folder may lead to another model's file."""
+        return os.path.realpath(path) if path == self.source.location.path else path
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(path) and not os.path.isdir(path)
 
     def _temporary(self, path: str, upload: Upload) -> str:
-        return hidden(self.resolve(path), upload.id)
+        return hidden(self._target(path), upload.id)
 
     def begin(self, path: str, upload: Upload) -> str:
         with self._translating(path):
@@ -76,6 +77,8 @@ class DiskUploader(Uploader):
             raise ValueError(f"{self.name(path)} is a pipe or a device. Give the name of a file.")
         if not overwrite:
             raise already_exists(self.name(path))
+        if os.path.islink(self._target(path)):
+            return None
         if not os.access(path, os.W_OK):  # a rename would not ask
             raise OSError(errno.EACCES, "it is read-only")
         return old
@@ -114,7 +117,7 @@ class DiskUploader(Uploader):
         )
 
     def commit(self, path: str, upload: Upload, receipts: Sequence[PartReceipt], crc: int) -> None:
-        temporary, target = self._temporary(path, upload), self.resolve(path)
+        temporary, target = self._temporary(path, upload), self._target(path)
         with self._translating(path):
             with _opened(temporary, os.O_RDWR) as fd:
                 # A mount that gives each node a copy of its own would leave holes.

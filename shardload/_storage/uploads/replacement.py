@@ -21,10 +21,9 @@ class Replacement:
     def __init__(self, uploader: Uploader, new: dict[str, Staged], others: Sequence[str]) -> None:
         """`new` is by path, with the index last. `others` are old files that none replaces."""
         self._uploader, self._new = uploader, new
-        replaced = [uploader.resolve(path) for path, (upload, _) in new.items() if upload.overwrite]
+        replaced = [path for path, (upload, _) in new.items() if upload.overwrite]
         self._old = list(dict.fromkeys([*replaced, *others]))
-        last = next(reversed(new))
-        self._indexes = {last, uploader.resolve(last)}
+        self._indexes = {next(reversed(new))}
         self._indexes |= {path for path in [*new, *self._old] if path.endswith(".index.json")}
         self._aside: dict[str, str] = {}  # where each old file is, or is on its way to
         self._leaving: dict[str, Callable[[], None]] = {}  # how to end each move
@@ -105,7 +104,7 @@ class Replacement:
 
     def _withdraw(self, path: str) -> None:
         if self._uploader.wrote(path, self._new[path][0]):
-            self._uploader.remove(self._uploader.resolve(path))
+            self._uploader.remove(path)
 
     def _put_back(self, path: str) -> None:
         uploader, aside = self._uploader, self._aside[path]

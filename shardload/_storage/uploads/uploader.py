@@ -72,10 +72,6 @@ class Uploader(ABC):
             return False
         return True
 
-    def resolve(self, path: str) -> str:
-        """The file that writing to `path` replaces."""
-        return path
-
     def name(self, path: str) -> str:
         return self.source.store.name(path)
 
