@@ -1,6 +1,6 @@
 """Seeded saves under faults, a full store, kills and races: python -m fuzz.saves [RUNS [FIRST]]
 
-At every moment the name holds the old file or a whole new one, and no rank may hang.
+At every moment the name holds the old checkpoint or a whole new one, and no rank may hang.
 """
 
 import collections
@@ -11,7 +11,6 @@ import json
 import multiprocessing
 import os
 import random
-import re
 import signal
 import sys
 import tempfile
@@ -100,12 +99,19 @@ def _save(save):
     return "saved"
 
 
+def _shards(folder):
+    return set(json.loads((folder / _INDEX).read_text())["weight_map"].values())
+
+
 def _read(path):
     """By the format's own reader."""
     if path.name == _FOLDER:
-        shards = set(json.loads((path / _INDEX).read_text())["weight_map"].values())
-        assert all((path / shard).exists() for shard in shards)
-        return {name: tensor for shard in shards for name, tensor in _read(path / shard).items()}
+        shards = _shards(path)
+        try:
+            return {name: value for shard in shards for name, value in _read(path / shard).items()}
+        except FileNotFoundError:
+            assert _shards(path) != shards, "the index names a shard that is not there"
+            return _read(path)
     with path.open("rb") as file:
         return torch.load(file) if path.suffix == ".pt" else safetensors.torch.load(file.read())
 
@@ -125,7 +131,7 @@ def _held(path):
 
 def _watch(path, is_done):
     seen = set()
-    while path.name != _FOLDER and not is_done.wait(0.03):  # several files take several reads
+    while not is_done.wait(0.03):
         seen.add(_held(path))
     return seen
 
@@ -157,12 +163,10 @@ def run(seed, bucket, savers):
     bucket.reset()
     bucket.writes.least_part_bytes, path = 1, bucket.folder / name
     layout = {"format": "safetensors", "max_shard_size": 250_000} if name == _FOLDER else {}
-    if layout and trouble == "race":  # two savers must not overwrite one folder
-        has_old = False
     if has_old:
         shardload.save(_state(_OLD), path, group=False, **layout)
-    before, old_names = _OLD if has_old else None, {file.name for file in path.glob("*")}
-    overwrite = has_old or (not layout and rng.random() < 0.3)
+    before = _OLD if has_old else None
+    overwrite = has_old or rng.random() < 0.3
     save = Save(
         bucket.at(name, scheme) | layout, _OURS, overwrite, rng.choice([15_000, 65_536, 200_001])
     )
@@ -171,6 +175,8 @@ def run(seed, bucket, savers):
     if trouble == "kill":
         method = rng.choice(["begin", "write", "commit", "commit"])
         rank, at = (rng.randrange(size), rng.randrange(2)) if method == "write" else (0, 0)
+        if layout and method == "commit":  # of a shard or the index, or an old shard's removal
+            method, at = rng.choice([("commit", rng.randrange(4)), ("remove", rng.randrange(3))])
         save = save._replace(kill=(rank, method, at, rng.random() < 0.5))
     elif trouble == "full" and scheme == "file":
         save = save._replace(full=(rng.randrange(size), rng.choice(["pwritev", "fsync"]), 0))
@@ -200,10 +206,6 @@ def run(seed, bucket, savers):
         finally:
             is_done.set()
     held = _held(path)
-    if layout and held is None and has_old and None in outcomes[_OURS]:
-        kept = {re.sub(r"^\.|\.\w+\.shardload-old$", "", file.name) for file in path.iterdir()}
-        assert old_names <= kept
-        return "kill: no index, and the old files set aside"
     assert watching.result() | {held} <= {before, *groups}, (watching.result(), held)
     return f"{trouble}: {_judge(trouble, save, outcomes, before, held, bucket)}"
 
@@ -221,8 +223,11 @@ def _judge(trouble, save, outcomes, before, held, bucket):
         assert by_rank[0] == "saved" or is_overtaken or isinstance(by_rank[0], allowed), by_rank[0]
     saved = [version for version, by_rank in outcomes.items() if by_rank[0] == "saved"]
     assert held in (saved or [before]), (held, outcomes)
-    if trouble == "race":  # each of two new folders may have got one of the names
-        assert ("format" not in save.where) <= len(saved) <= 1 + save.overwrite, outcomes
+    if trouble == "race":
+        assert 1 <= len(saved) <= 1 + save.overwrite, outcomes
+    elif "format" in save.where:  # no shard is left over
+        files = {path.name for path in (bucket.folder / _FOLDER).glob("*")}
+        assert files == (set() if held is None else {_INDEX, *_shards(bucket.folder / _FOLDER)})
     left = [path.name for path in bucket.folder.rglob(".*")]
     assert not left and not bucket.writes.uploads, (left, list(bucket.writes.uploads))
     return f"{len(saved)} saved"

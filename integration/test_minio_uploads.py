@@ -11,7 +11,6 @@ from shardload import Config
 from shardload._native import libssl
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
-from shardload._storage.uploads import s3
 from tests.support import minio as minio_server
 from tests.support.sinks import write_all
 from tests.support.upload import client_for
@@ -80,22 +79,15 @@ def test_it_compares_checksums_and_conditions(minio, monkeypatch):
     assert not open_uploads(minio, "checked/x")
 
 
-def test_a_folder_is_replaced_under_a_customer_key(secure, monkeypatch):
-    monkeypatch.setattr(s3, "_COPIED_BYTES", 5 << 20)
+def test_a_file_is_replaced_under_a_customer_key(secure):
     extra = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "Metadata": {"a": "b"}}
     options = secure | {"s3_additional_kwargs": extra}
     with sink_of(options, "keyed") as sink:
         sink.put("x", DATA)
-        sink.put("index", b"")
-        sink.move("x", "y")
-        assert sink.read("y") == DATA
-        upload = sink.begin("x", 3)
-        staged = [
-            (upload, write_all(sink, upload, b"new")),
-            sink.stage("index", b"1", overwrite=True),
-        ]
-        sink.commit_all(staged, replacing=["y"])
-        assert (sorted(sink.names()), sink.read("x")) == (["index", "x"], b"new")
+        assert sink.read("x") == DATA
+        upload, receipts = sink.stage("x", b"new", overwrite=True)
+        sink.commit(upload, receipts)
+        assert (sink.wrote(upload), sink.names(), sink.read("x")) == (True, ["x"], b"new")
     with sink_of(secure, "keyed", retries=0) as sink, pytest.raises(Exception, match="400"):
         sink.read("x")
 

@@ -162,7 +162,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all(bucket, tmp_path_factory):
     with pytest.raises(FileExistsError, match="overwrite=True"):
         save_pretrained(new, **where)
     bucket.writes.fault = lambda r: (
-        "deny" if (r.operation, r.key) == ("commit", "m/model.safetensors") else None
+        "deny" if (r.operation, r.key) == ("commit", "m/model.safetensors.index.json") else None
     )
     with pytest.raises(PermissionError):
         save_pretrained(new, **where, tokenizer=tokenizer(), overwrite=True)
@@ -176,8 +176,13 @@ def test_a_folder_is_replaced_whole_or_not_at_all(bucket, tmp_path_factory):
     for model, limit in ((new, "1GB"), (old, 3000)):
         save_pretrained(model, **where, overwrite=True, max_shard_size=limit)
         model.save_pretrained(theirs := tmp_path_factory.mktemp("theirs"), max_shard_size=limit)
-        (theirs / "notes.txt").write_bytes(b"not ours")
-        assert_same_folder(folder, theirs)
+        shards = len(list(theirs.glob("*.safetensors")))
+        assert len(list(folder.glob("*.safetensors"))) == shards
+        for name in "config.json", "generation_config.json":
+            assert (folder / name).read_bytes() == (theirs / name).read_bytes()
+        found = AutoModelForCausalLM.from_pretrained(folder)
+        assert adapters.logits(found).equal(adapters.logits(model))
+    assert (folder / "notes.txt").read_bytes() == b"not ours"
     reports = []
     from_pretrained(AutoModelForCausalLM, **where, on_report=reports.append)
     assert reports[0].checksum == "verified"

@@ -126,7 +126,8 @@ def save_pretrained(
     """The folder of `model.save_pretrained`, in any store, with no rank gathering a tensor.
 
     Every rank of the group must make the call. When it returns, the folder is whole and durable.
-    After a failure, which is raised on all ranks, it holds what it held.
+    After a failure, which is raised on all ranks, it holds the old weights or all the new ones.
+    Each other file is replaced in a step of its own, just after the weights.
 
     Args:
         model: A model of Transformers or PEFT: plain, sharded into DTensors, or wrapped by DDP or

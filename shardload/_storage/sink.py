@@ -6,9 +6,9 @@ One rank begins an upload, any rank writes parts of it, and the first commits it
 import logging
 import posixpath
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from shardload._base.config import MIB, Config
 from shardload._base.errors import LimitError
@@ -17,12 +17,14 @@ from shardload._storage.location import Location
 from shardload._storage.source import Interrupted, Source
 from shardload._storage.uploads.disk import DiskUploader
 from shardload._storage.uploads.mount import InPlaceUploader
-from shardload._storage.uploads.replacement import Replacement
 from shardload._storage.uploads.sequential import FileObjectUploader, FilesystemUploader
 from shardload._storage.uploads.uploader import Uploader
 from shardload._types.upload import PartReceipt, Parts, Staged, Upload
 
 log = logging.getLogger("shardload")
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 _PART_BYTES = 16 * MIB
 _MOST_PARTS = 10_000
@@ -54,6 +56,7 @@ class Sink:
         self._sources = {uploader.source, self._sender.source}
         self._root = location.path
         self._unfinished: dict[str, Upload] = {}
+        self._not_aborted: set[str] = set()
         self._is_interrupted = False
 
     def __enter__(self) -> Self:
@@ -138,29 +141,22 @@ class Sink:
             raise ValueError(f"{self._name(upload)}: not every part was written exactly once")
         return ordered
 
-    def commit_all(self, files: Sequence[Staged], replacing: Iterable[str] = ()) -> None:
-        """Commit files with their index, which is the last, and remove those named in `replacing`.
+    def wrote(self, upload: Upload) -> bool:
+        """Whether its name holds the file that it was committed as."""
+        return self._uploader.wrote(self._path(upload.name), upload)
 
-        After a failure, the old files are put back.
+    def abort(self, upload: Upload) -> bool:
+        """Remove the parts of an upload that this sink began. It never raises.
+
+        If it returns False, a commit that seemed to fail may still be made.
         """
-        try:
-            new = {self._path(u.name): (u, self._in_order(u, receipts)) for u, receipts in files}
-            others = [path for path in map(self._path, replacing) if path not in new]
-            if len(files) == 1 and not others:
-                self.commit(*files[0])
-            elif files:
-                Replacement(self._uploader, new, others).run(self.commit)
-        finally:
-            for upload, _ in files:
-                self.abort(upload)
-
-    def abort(self, upload: Upload) -> None:
-        """Remove the parts of an upload that this sink began. It never raises."""
         if self._unfinished.pop(upload.id, None) is not None:
             try:
                 self._uploader.abort(self._path(upload.name), upload)
             except Exception as error:
                 log.warning("parts of %s may be left over: %s", self._name(upload), error)
+                self._not_aborted.add(upload.id)
+        return upload.id not in self._not_aborted
 
     def interrupt(self) -> None:
         """End the writes of parts, now and from now on."""
@@ -205,9 +201,9 @@ class Sink:
     def remove(self, name: str = "") -> None:
         self._uploader.remove(self._path(name))
 
-    def move(self, name: str, new_name: str) -> None:
-        """Rename a file, which a bucket does by copying it. It never replaces one."""
-        self._uploader.move(self._path(name), self._path(new_name))
+    def each(self, action: Callable[[U], T], items: Iterable[U]) -> list[T]:
+        """In parallel. After a failure, no more are started."""
+        return self._uploader.each(action, items)
 
     def _path(self, name: str) -> str:
         if name.startswith("/") or ".." in name.split("/"):

@@ -9,6 +9,7 @@ import torch
 from shardload._distributed.channel import Channel
 from shardload._storage.sink import Sink
 from shardload._types.file_layout import FileLayout, Key
+from shardload._types.upload import Staged
 from shardload._write.shares import Share
 
 if TYPE_CHECKING:
@@ -45,13 +46,21 @@ class Contents(ABC):
     def name_of(self, key: Key) -> str:
         return str(key)
 
+    def look_at(self, sink: Sink) -> None:  # noqa: B027
+        """On rank 0, before `lay_out`: see what the place holds, and refuse it if need be."""
+
     @abstractmethod
     def lay_out(self, catalog: "Catalog", channel: Channel) -> list[FileLayout]:
-        """The files, in the order of their commits. Every rank calls it, and gets the same."""
+        """The files to write. Every rank calls it, and gets the same."""
 
-    def replaced(self, sink: Sink, files: Sequence[FileLayout]) -> list[str]:
-        """On rank 0: the old files to remove, besides those that have the new ones' names."""
-        return []
+    def may_replace(self, name: str) -> bool:
+        """On rank 0: whether `overwrite` applies to this file."""
+        return True
+
+    def commit(self, sink: Sink, files: Sequence[Staged]) -> None:
+        """On rank 0. `files` are in the order of `lay_out`."""
+        [file] = files
+        sink.commit(*file)
 
     def interrupt(self) -> None:  # noqa: B027
         """From any thread, once the writing is over or has failed: end the waits of `arriving`."""

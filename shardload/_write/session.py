@@ -55,7 +55,7 @@ class Session:
                     sink = store.enter_context(
                         Sink(job.location, job.config, in_place=job.in_place)
                     )
-                    staged, replaced, ranks = self._write(sink, writers)
+                    staged, ranks = self._write(sink, writers)
             except BaseException:
                 # No part is sent after the abort, and no rank raises before it.
                 for stack in writers, store:
@@ -64,7 +64,7 @@ class Session:
                         channel.vote()
                 raise
             writers.close()
-            ranks[0] = self._commit(sink, staged, replaced, ranks[0])
+            ranks[0] = self._commit(sink, staged, ranks[0])
         requests, retries = sum(r.requests for r in ranks), sum(r.retries for r in ranks)
         seconds = time.monotonic() - self._began
         traces: tuple[list[Any], ...] = tuple([] for _ in ranks)
@@ -88,9 +88,10 @@ class Session:
 
     def _write(
         self, sink: Sink, writers: contextlib.ExitStack
-    ) -> tuple[list[Staged], list[str], list[RankReport]]:
+    ) -> tuple[list[Staged], list[RankReport]]:
         channel, contents = self._channel, self._job.contents
         catalog = Catalog(self._uri, contents, channel, self._queues)
+        self._on_leader(lambda: contents.look_at(sink))
         files = contents.lay_out(catalog, channel)
         # Rank 0's settings decide, and a file that is too large is refused here.
         cuts = channel.broadcast([] if channel.rank else [sink.parts(f.size) for f in files])
@@ -98,7 +99,7 @@ class Session:
         if not contents.arriving:
             plan.share_out(self._uri, contents, catalog, channel, is_single=sink.is_sequential)
         self._heed_stop()
-        uploads, replaced = self._on_leader(lambda: self._begin(sink, files))
+        uploads = self._on_leader(lambda: self._begin(sink, files))
         writer = Writer(channel.rank, plan, Supply(self._queues, sink.config), sink, uploads)
         running: list[Future[None]] = []
         for step in writer.close, lambda: wait(running), contents.interrupt, writer.stop:
@@ -118,18 +119,20 @@ class Session:
                 receipts[file].append(receipt)
         own = self._own_report(sink, writer.retries)
         self._heed_stop()
-        return list(zip(uploads, receipts, strict=True)), replaced, channel.all_gather(own)
+        return list(zip(uploads, receipts, strict=True)), channel.all_gather(own)
 
     def _heed_stop(self) -> None:
         if self._stop.is_set():
             raise interrupted(self._channel.rank)
 
-    def _begin(self, sink: Sink, files: Sequence[FileLayout]) -> tuple[list[Upload], list[str]]:
-        replaced = self._job.contents.replaced(sink, files)
-        begin = functools.partial(sink.begin, overwrite=self._job.overwrite)
+    def _begin(self, sink: Sink, files: Sequence[FileLayout]) -> list[Upload]:
+        def begin(file: FileLayout) -> Upload:
+            overwrite = self._job.overwrite and self._job.contents.may_replace(file.name)
+            return sink.begin(file.name, file.size, overwrite=overwrite)
+
         with contextlib.closing(ThreadPool(sink.concurrency, "shardload-writer")) as pool:
-            begun = [pool.submit(functools.partial(begin, f.name, f.size)) for f in files]
-            return [upload.result() for upload in begun], replaced
+            begun = [pool.submit(functools.partial(begin, file)) for file in files]
+            return [upload.result() for upload in begun]
 
     def _on_leader(self, action: Callable[[], T], *, is_final: bool = False) -> T:
         """Rank 0 sees it through even if the others are lost. If `is_final`, it then goes on."""
@@ -145,14 +148,16 @@ class Session:
         finally:
             wait([running] if running else [])
 
-    def _commit(
-        self, sink: Sink, staged: list[Staged], replaced: list[str], before: RankReport
-    ) -> RankReport:
+    def _commit(self, sink: Sink, staged: list[Staged], before: RankReport) -> RankReport:
         """Returns rank 0's report."""
 
         def commit() -> RankReport:
             retries = before.retries - sink.retries
-            sink.commit_all(staged, replaced)
+            try:
+                self._job.contents.commit(sink, staged)
+            except BaseException:
+                sink.each(sink.abort, [upload for upload, _ in staged])  # before any rank raises
+                raise
             return self._own_report(sink, retries)
 
         return self._on_leader(commit, is_final=True)

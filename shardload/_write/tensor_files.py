@@ -1,7 +1,5 @@
 """Named tensors as one safetensors file, or as a folder of shards with an index."""
 
-import json
-import re
 import secrets
 import sys
 import warnings
@@ -14,15 +12,16 @@ from shardload._base.errors import LimitError, MismatchError
 from shardload._base.text import listed
 from shardload._distributed.channel import Channel
 from shardload._formats.hugging_face import hf_shards
-from shardload._formats.hugging_face.hf_shards import INDEX, LONE_FILE, ShardEntry
+from shardload._formats.hugging_face.hf_shards import INDEX, LONE_FILE, SHARD, ShardEntry
 from shardload._formats.listing import METADATA
 from shardload._storage.sink import Sink
 from shardload._types.file_layout import FileLayout, Gap, Key
+from shardload._types.upload import Staged
 from shardload._write.catalog import Catalog
 from shardload._write.contents import Arriving, Contents
+from shardload._write.folder_commit import FolderCommit, named_by_index
 from shardload._write.shares import Share, share_of
 
-_SHARD = re.compile(r"model(\.safetensors)?-[0-9]+-of-[0-9]+\.safetensors")
 _FIRST_SAVE = "0" * 16
 _USE_TORCH = "or save a torch file, which holds anything"
 
@@ -93,6 +92,7 @@ class TensorFolder(TensorFile):
         super().__init__(uri, shares, arriving)
         self._most_bytes, self._overwrite = most_bytes, overwrite
         self._small_files = dict(small_files or {})
+        self._present: set[str] = set()
 
     def shards(self, entries: list[ShardEntry]) -> dict[str, list[ShardEntry]]:
         """By file name, each file's tensors in the order of their data."""
@@ -105,49 +105,57 @@ class TensorFolder(TensorFile):
         return channel.from_leader(lambda: self._files(_entries(catalog.records)))
 
     def _files(self, entries: list[ShardEntry]) -> list[FileLayout]:
-        shards = self.shards(entries)
-        small = [_small_file(name, data) for name, data in self._small_files.items()]
+        small = [small_file(name, data) for name, data in self._small_files.items()]
         # Only a save that replaces another needs a mark of its own. The rest are reproducible.
         save = secrets.token_hex(8) if self._overwrite else _FIRST_SAVE
-        index = hf_shards.index(entries, shards)
+        shards = self.shards(entries)
+        if self._has_shards():
+            shards = {hf_shards.with_id(name, save): shard for name, shard in shards.items()}
         files = [hf_shards.layout(name, shard, save) for name, shard in shards.items()]
-        return [*files, *small, _small_file(INDEX, index)]
+        return [*files, *small, small_file(INDEX, hf_shards.index(entries, shards))]
 
-    def replaced(self, sink: Sink, files: Sequence[FileLayout]) -> list[str]:
-        """A loader would take an old model.safetensors before the new index."""
-        present = set(sink.names())
+    def _has_shards(self) -> bool:
+        """Then the usual names are, or once were, another save's."""
+        return INDEX in self._present or any(map(SHARD.fullmatch, self._present))
+
+    def look_at(self, sink: Sink) -> None:
+        self._present = set(sink.names())
+        self._check_weights(sink, self._present)
+
+    def _check_weights(self, sink: Sink, present: set[str]) -> None:
         if METADATA in present and any(name.endswith(".distcp") for name in present):
             raise FileExistsError(
                 f"{self._uri} holds a DCP checkpoint, which a load would take in place of the new "
                 "one. Give a new folder."
             )
-        heads, shards = present & {LONE_FILE, INDEX}, set(filter(_SHARD.fullmatch, present))
+        heads, shards = present & {LONE_FILE, INDEX}, set(filter(SHARD.fullmatch, present))
         if not self._overwrite and (heads or shards):
             raise FileExistsError(
                 f"{self._uri} already holds {listed(sorted(heads | shards), 3)}. "
                 "Pass overwrite=True, or give a new folder."
             )
-        named = _named_by_index(sink) & present if INDEX in present else set()
-        old = heads | (shards & named)
-        if left := (shards | named) - old - {file.name for file in files}:
+        named = named_by_index(sink) & present if INDEX in present else set()
+        if left := (shards ^ named) - heads:
             warnings.warn(
                 f"{self._uri} also holds {listed(sorted(left), 3)}, which this save neither uses "
                 "nor removes. Move them away, since some loaders read every file in a folder.",
                 stacklevel=1,
             )
-        return sorted(old)
+
+    def may_replace(self, name: str) -> bool:
+        if name == INDEX:
+            # If one has appeared since, whoever replaces it may remove shards of the usual names.
+            return self._has_shards()
+        first, slash, _ = name.partition("/")
+        return not SHARD.fullmatch(name) and bool(self._present & {first + slash, LONE_FILE, INDEX})
+
+    def commit(self, sink: Sink, files: Sequence[Staged]) -> None:
+        FolderCommit(sink, files, self._overwrite).run()
 
 
 def _entries(records: Mapping[Key, Any]) -> list[ShardEntry]:
     return [ShardEntry(str(name), r.dtype, r.shape) for name, r in records.items()]
 
 
-def _small_file(name: str, data: bytes) -> FileLayout:
+def small_file(name: str, data: bytes) -> FileLayout:
     return FileLayout(name, [], [Gap(0, data)])
-
-
-def _named_by_index(sink: Sink) -> set[str]:
-    try:
-        return set(json.loads(sink.read(INDEX))["weight_map"].values())
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return set()

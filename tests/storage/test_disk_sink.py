@@ -11,6 +11,7 @@ import pytest
 from shardload import Config, ShardloadError
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
+from shardload._write.folder_commit import FolderCommit
 from tests.support.sinks import DATA, contents, write_all
 
 
@@ -185,5 +186,5 @@ def test_the_loser_of_a_race_spares_a_file_of_the_same_size_and_second(sink, tmp
     for path in tmp_path.iterdir():
         os.utime(path, (1000, 1000))  # Lustre keeps whole seconds
     with pytest.raises(FileExistsError):
-        sink.commit_all(ours)
+        FolderCommit(sink, ours, overwrite=False).run()
     assert contents(tmp_path) == {"shard": b"them"}

@@ -4,7 +4,6 @@ import io
 import logging
 import pickle
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -20,14 +19,12 @@ from shardload import Config, LimitError, ShardloadError
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
 from shardload._storage.source import Interrupted
-from shardload._storage.uploads.replacement import Replacement
 from shardload._storage.uploads.s3 import S3Uploader
 from tests.support.bucket import Bucket
-from tests.support.sinks import DATA, Place, contents, write_all
+from tests.support.sinks import DATA, Place, write_all
 
 STORES = ["file", "s3", "gs", "inplace"]
 PARALLEL = STORES[:3]
-OLD = {"1": b"old one", "2": b"old two", "3": b"old three", "x.index.json": b"old index"}
 
 
 class InPlace(LocalFileSystem):
@@ -132,143 +129,15 @@ def test_what_is_not_committed_leaves_nothing(place):
     assert place.contents() == {"x": b"old"}
 
 
-def test_moving_and_removing(place):
+def test_removing(place):
     with place.sink() as sink:
-        sink.put("x", DATA)
-        sink.put("taken", b"")
-        for taken in ("taken", "x"):
-            with pytest.raises(FileExistsError):
-                sink.move("x", taken)
-        with pytest.raises(FileNotFoundError):
-            sink.move("none", "other")
-        sink.move("x", "a/y")
-        sink.move("taken", "empty")
-        assert place.contents() == {"a/y": DATA, "empty": b""}
+        sink.put("a/y", DATA)
+        sink.put("empty", b"")
         sink.remove("a/y")
         sink.remove("a/y")
         with pytest.raises(ValueError, match="not inside"):
             sink.remove("../x")
     assert place.contents() == {"empty": b""}
-
-
-def replace_folder(sink):
-    names = ["1", "2", "x.index.json"]
-    sink.commit_all([sink.stage(name, b"new", overwrite=True) for name in names], replacing=OLD)
-
-
-def test_old_and_new_shards_never_show_together(place, monkeypatch):
-    for name, data in (OLD | {"theirs": b"kept"}).items():
-        place.bucket.put(name, data)
-    seen, lock = [], threading.Lock()
-
-    def watched(step):
-        def run(*arguments):
-            with lock:
-                step(*arguments)
-                seen.append({k: v for k, v in contents(place.bucket.folder).items() if k in OLD})
-
-        return run
-
-    with place.sink() as sink:
-        start = sink._uploader.start_move
-        monkeypatch.setattr(sink._uploader, "start_move", lambda *paths: watched(start(*paths)))
-        monkeypatch.setattr(sink, "commit", watched(sink.commit))
-        replace_folder(sink)
-    assert place.contents() == {"1": b"new", "2": b"new", "x.index.json": b"new", "theirs": b"kept"}
-    assert len(seen) == 7
-    for shown in seen[:-1]:
-        assert "x.index.json" not in shown
-        assert len({data[:3] for data in shown.values()}) <= 1
-
-
-@pytest.mark.parametrize(
-    ("step", "at"),
-    [("_start_leaving", 1), ("_leave", 0), ("_leave", 2), ("commit", 1), ("commit", 2)],
-)
-def test_a_folder_that_fails_is_put_back(place, monkeypatch, step, at):
-    for name, data in OLD.items():
-        place.bucket.put(name, data)
-    with place.sink() as sink:
-        owner, calls = sink if step == "commit" else Replacement, iter(range(100))
-        real = getattr(owner, step)
-
-        def failing(*arguments):
-            real(*arguments)
-            if next(calls) == at:
-                raise KeyboardInterrupt
-
-        monkeypatch.setattr(owner, step, failing)
-        with pytest.raises(KeyboardInterrupt):
-            replace_folder(sink)
-    assert place.contents() == OLD
-
-
-@on("s3", "gs")
-def test_a_folder_stays_whole_while_it_is_copied_and_if_it_cannot_be_removed(place):
-    for name, data in OLD.items():
-        place.bucket.put(name, data)
-    seen = []
-
-    def fault(request):
-        if request.operation == "copy":
-            seen.append(all((place.bucket.folder / name).exists() for name in OLD))
-        return "deny" if (request.operation, request.key) == ("delete", "x.index.json") else None
-
-    place.bucket.writes.fault = fault
-    with place.sink() as sink, pytest.raises(PermissionError) as caught:
-        replace_folder(sink)
-    assert (place.contents(), set(seen)) == (OLD, {True})
-    assert not hasattr(caught.value, "__notes__")
-
-
-@on("s3", "gs")
-def test_the_copy_of_an_old_file_is_kept_while_its_removal_may_still_arrive(place):
-    for name, data in OLD.items():
-        place.bucket.put(name, data)
-    place.bucket.writes.fault = lambda r: (r.operation, r.key) == ("delete", "1") and "reset"
-    with place.sink(retries=1) as sink, pytest.raises(ShardloadError, match="gave up"):
-        replace_folder(sink)
-    assert sorted(place.contents().values()) == sorted([*OLD.values(), OLD["1"]])
-    assert OLD.items() <= place.contents().items()
-
-
-def test_a_new_folder_that_loses_a_race_removes_only_its_own(place):
-    with place.sink() as sink:
-        staged = [sink.stage(name, b"ours") for name in ("1", "2", "index")]
-        place.bucket.put("2", b"theirs")
-        with pytest.raises(FileExistsError):
-            sink.commit_all(staged)
-    assert place.contents() == {"2": b"theirs"}
-
-
-def test_no_index_is_written_over_another_savers_shard(place, monkeypatch):
-    with place.sink() as sink:
-        staged, commit = [sink.stage(name, b"ours") for name in ("1", "2", "index")], sink.commit
-
-        def overtaken(upload, receipts):
-            commit(upload, receipts)
-            if upload.name == "1":
-                place.bucket.put("1", b"from another")
-
-        monkeypatch.setattr(sink, "commit", overtaken)
-        with pytest.raises(FileExistsError, match="another saver"):
-            sink.commit_all(staged)
-    assert place.contents() == {"1": b"from another"}
-
-
-@on("file")
-def test_old_files_that_cannot_be_put_back_are_kept(place, monkeypatch):
-    for name, data in OLD.items():
-        place.bucket.put(name, data)
-
-    def lose_the_store(*_):
-        monkeypatch.setattr(sink._uploader, "move", lambda *_: 1 / 0)
-        raise ShardloadError("down")
-
-    with place.sink() as sink, pytest.raises(ShardloadError, match=r"\.shardload-old"):
-        monkeypatch.setattr(sink, "commit", lose_the_store)
-        replace_folder(sink)
-    assert sorted(place.contents().values()) == sorted(OLD.values())
 
 
 @on("s3", "gs")
@@ -290,13 +159,13 @@ def test_every_request_is_retried(place, transport):
     writes = place.bucket.writes
     writes.fail("part", "error", "reset", "flip", "lose", "late")
     writes.fail("commit", "error", "late", "reset")
-    for operation in ("begin", "copy", "delete"):
+    for operation in ("begin", "delete"):
         writes.fail(operation, "error")
     with place.sink(transport=transport, concurrency=1) as sink:
         sink.put("x", DATA)
-        sink.move("x", "y")
+        sink.remove("y")
         assert sink.retries >= 6
-    assert place.contents() == {"y": DATA}
+    assert place.contents() == {"x": DATA}
 
 
 @on("s3", "gs")
@@ -322,7 +191,7 @@ def test_a_commit_whose_answer_was_lost_counts(place, overwrite, retries):
     assert place.contents() == {"x": DATA}
 
 
-@on("s3")
+@on("s3", "gs")
 def test_a_lost_answer_is_no_success_once_another_has_replaced_the_file(place):
     def fault(request):
         if request.operation == "commit":
@@ -382,7 +251,12 @@ def test_a_failure_names_the_file_and_leaves_the_old_one(place, operation, fault
 def test_a_store_that_is_lost_at_the_commit_is_said_to_be(place, caplog):
     with place.sink(retries=0) as sink:
         staged = sink.stage("x", b"data", overwrite=True)
-        place.bucket.intercept = lambda request: request._hang_up() or True
+
+        def lose_the_store(_):
+            place.bucket.intercept = lambda request: request._hang_up() or True
+            return "reset"
+
+        place.bucket.writes.fault = lose_the_store
         with pytest.raises(ShardloadError, match="either what it held before"):
             sink.commit(*staged)
     assert [r.levelno for r in caplog.records if "left over" in r.message] == [logging.WARNING]

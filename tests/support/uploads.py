@@ -18,7 +18,7 @@ from awscrt import checksums
 
 from shardload._demo.store import etag
 
-_GCS_OBJECT = re.compile(r"(/upload)?/storage/v1/b/([^/]+)/o/?([^/]*)(?:/(compose|rewriteTo)(.*))?")
+_GCS_OBJECT = re.compile(r"(/upload)?/storage/v1/b/([^/]+)/o/?([^/]*)(/compose)?")
 _CRC = "x-amz-checksum-crc64nvme"
 
 
@@ -89,19 +89,12 @@ class WritingHandler:
         if path.endswith("/storageLayout"):
             self.reply(200, json.dumps({"locationType": self.server.writes.location_type}))
         elif self.command not in ("GET", "HEAD") and (match := _GCS_OBJECT.fullmatch(path)):
-            operation = "part" if match[1] else match[4] or "delete"
-            key, target = unquote(match[3]), unquote((match[5] or "").partition("/o/")[2])
-            if operation == "compose":
-                operation = "join" if key.endswith("-tmp") else "commit"
-            action = {"part": self.insert, "delete": self.delete, "rewriteTo": self.rewrite}
-            self.write(
-                operation.replace("rewriteTo", "copy"),
-                action.get(operation, self.compose),
-                match[2],
-                key,
-                query,
-                target,
-            )
+            key = unquote(match[3])
+            if match[4]:
+                operation, action = "join" if key.endswith("-tmp") else "commit", self.compose
+            else:
+                operation, action = ("part", self.insert) if match[1] else ("delete", self.delete)
+            self.write(operation, action, match[2], key, query, is_gcs=True)
         else:
             return False
         return True
@@ -112,14 +105,14 @@ class WritingHandler:
         if self.command == "POST":
             operation = "begin" if "uploads" in query else "commit"
         elif self.command == "PUT":
-            operation = "copy" if self.headers["x-amz-copy-source"] else "part"
+            operation = "part"
         else:
             operation = "abort" if "uploadId" in query else "delete"
         return self.write(operation, getattr(self, f"s3_{operation}"), bucket, key, query)
 
-    def write(self, operation, action, bucket, key, query, target=None):
-        writes, is_gcs = self.server.writes, target is not None
-        self.operation, self.key, self.target = operation, key, target
+    def write(self, operation, action, bucket, key, query, is_gcs=False):
+        writes = self.server.writes
+        self.operation, self.key = operation, key
         with writes.lock:
             writes.log.append(
                 SimpleNamespace(operation=operation, key=key, query=query, headers=self.headers)
@@ -203,28 +196,13 @@ class WritingHandler:
         if claimed := self.headers["Content-MD5"]:
             require(claimed == _encoded(hashlib.md5(data).digest()), 400, "BadDigest")
         if (claimed := self.headers["X-Amz-Content-SHA256"]) != "UNSIGNED-PAYLOAD":
-            is_right = self.operation == "copy" or claimed == hashlib.sha256(data).hexdigest()
+            is_right = claimed == hashlib.sha256(data).hexdigest()
             require(is_right, 400, "XAmzContentSHA256Mismatch")
         upload.parts[number] = data
         return f'"{checksums.crc32(data):x}"'
 
     def s3_part(self, path, query, body):
         return 200, "", {"ETag": self.add_part(path, query, body)}
-
-    def s3_copy(self, path, query, body):
-        source = self.file("bucket", unquote(self.headers["x-amz-copy-source"]).partition("/")[2])
-        require(source, 404, "NoSuchKey")
-        is_same = self.headers["x-amz-copy-source-if-match"] in (None, etag(source.stat()))
-        require(is_same, 412, "PreconditionFailed")
-        data = source.read_bytes()
-        if span := re.fullmatch(
-            r"bytes=(\d+)-(\d+)", self.headers["x-amz-copy-source-range"] or ""
-        ):
-            data = data[int(span[1]) : int(span[2]) + 1]
-        return (
-            200,
-            f"<CopyPartResult><ETag>{self.add_part(path, query, data)}</ETag></CopyPartResult>",
-        )
 
     def s3_commit(self, path, query, body):
         writes, upload = self.server.writes, self.upload(path, query)
@@ -263,9 +241,6 @@ class WritingHandler:
 
     def s3_delete(self, path, query, body):
         if path.is_file():
-            require(
-                self.headers["If-Match"] in (None, etag(path.stat())), 412, "PreconditionFailed"
-            )
             path.unlink()
         return 204, ""
 
@@ -298,22 +273,6 @@ class WritingHandler:
         require(all(sources), 404, "notFound")
         data = b"".join(source.read_bytes() for source in sources)
         return self.create(path, query, data, request["destination"])
-
-    def rewrite(self, path, query, body):
-        require(
-            path.is_file() and query["sourceGeneration"] == str(path.stat().st_mtime_ns),
-            404,
-            "notFound",
-        )
-        if "rewriteToken" not in query:
-            return 200, json.dumps({"done": False, "rewriteToken": "half"})
-        self.create(
-            self.server.folder / self.target,
-            query,
-            path.read_bytes(),
-            self.describe("bucket", path),
-        )
-        return 200, json.dumps({"done": True})
 
     def delete(self, path, query, body):
         require(path.is_file(), 404, "notFound")

@@ -15,6 +15,7 @@ from shardload._types.file_layout import Extent, FileLayout
 from shardload._types.geometry import Shape
 
 LONE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD = re.compile(r"model(\.safetensors|-[0-9a-f]{8})?-[0-9]+-of-[0-9]+\.safetensors")
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LARGEST_HEADER = 99_000_000  # the library refuses one of over 100 MB
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
@@ -70,6 +71,12 @@ def shards_of(slots: Iterable[ShardEntry], most_bytes: int) -> dict[str, list[Sh
         )
         for at, shard in enumerate(shards, 1)
     }
+
+
+def with_id(name: str, save: str) -> str:
+    """A name that only this save has, for a shard or the lone file. It ends as a shard's does."""
+    numbers = "-00001-of-00001.safetensors" if name == LONE_FILE else name.removeprefix("model")
+    return f"model-{save[:8]}{numbers}"
 
 
 def aligned(slots: Iterable[ShardEntry]) -> list[ShardEntry]:

@@ -1,8 +1,8 @@
 """The files that Transformers or PEFT chose, for the ranks to write and commit as one."""
 
+import json
 import posixpath
 import secrets
-from collections.abc import Sequence
 
 from shardload._base.errors import MismatchError
 from shardload._base.text import listed
@@ -10,10 +10,10 @@ from shardload._distributed.channel import Channel
 from shardload._formats.hugging_face import hf_shards
 from shardload._formats.hugging_face.hf_shards import INDEX, LONE_FILE, ShardEntry
 from shardload._storage.sink import Sink
-from shardload._types.file_layout import FileLayout, Gap, Key
+from shardload._types.file_layout import FileLayout, Key
 from shardload._write.catalog import Catalog
 from shardload._write.shares import Share
-from shardload._write.tensor_files import TensorFolder
+from shardload._write.tensor_files import TensorFolder, small_file
 
 
 class SavedFolder(TensorFolder):
@@ -29,6 +29,7 @@ class SavedFolder(TensorFolder):
     ) -> None:
         super().__init__(uri, shares, 0, overwrite=overwrite, small_files=small_files)
         self._tensor_files = files
+        self._has_model = any(name.startswith("model") and "/" not in name for name in files)
 
     def lay_out(self, catalog: Catalog, channel: Channel) -> list[FileLayout]:
         if absent := [str(key) for key in catalog.records if key not in self.shares]:
@@ -40,10 +41,15 @@ class SavedFolder(TensorFolder):
         return channel.from_leader(self._layouts)
 
     def _layouts(self) -> list[FileLayout]:
-        """What a loader looks for first is committed last."""
-        files = [FileLayout(name, [], [Gap(0, data)]) for name, data in self._small_files.items()]
-        save = secrets.token_hex(8) if INDEX in self._small_files else None
-        for name, entries in self._tensor_files.items():
+        """What a loader looks for first comes last."""
+        tensor_files, small = self._tensor_files, self._small_files
+        save = secrets.token_hex(8) if INDEX in small else None
+        if self._has_model and self._has_shards():
+            save = secrets.token_hex(8)
+            tensor_files = {hf_shards.with_id(n, save): each for n, each in tensor_files.items()}
+            small = small | {INDEX: _index_of(tensor_files, small.get(INDEX))}
+        files = [small_file(name, data) for name, data in small.items()]
+        for name, entries in tensor_files.items():
             file, folder = (
                 hf_shards.layout(name, hf_shards.aligned(entries), save),
                 posixpath.dirname(name),
@@ -52,7 +58,13 @@ class SavedFolder(TensorFolder):
             files.append(file._replace(records=records))
         return sorted(files, key=lambda file: file.name in (INDEX, LONE_FILE))
 
-    def replaced(self, sink: Sink, files: Sequence[FileLayout]) -> list[str]:
-        """An adapter may lie beside its base."""
-        has_model = any(name.startswith("model") and "/" not in name for name in self._tensor_files)
-        return super().replaced(sink, files) if has_model else []
+    def _check_weights(self, sink: Sink, present: set[str]) -> None:
+        if self._has_model:  # an adapter may lie beside its base
+            super()._check_weights(sink, present)
+
+
+def _index_of(shards: dict[str, list[ShardEntry]], theirs: bytes | None) -> bytes:
+    """Transformers' index with these shards' names. For a lone file, it has written none."""
+    ours = hf_shards.index([entry for shard in shards.values() for entry in shard], shards)
+    index = json.loads(theirs or ours) | {"weight_map": json.loads(ours)["weight_map"]}
+    return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()

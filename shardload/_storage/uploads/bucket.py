@@ -1,7 +1,6 @@
 """What S3 and GCS have in common: a commit is one request, whose answer may be lost."""
 
 import base64
-from abc import abstractmethod
 from collections.abc import Callable
 
 from shardload._base.errors import ShardloadError
@@ -15,13 +14,6 @@ MARK = "shardload-upload"
 
 
 class BucketUploader(Uploader):
-    @abstractmethod
-    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
-        """Copy it. The rest is to remove it, unless it has been replaced since."""
-
-    def move(self, path: str, new_path: str) -> None:
-        self.start_move(path, new_path)()
-
     def require_key(self, path: str) -> None:
         if not path.partition("/")[2]:
             raise is_a_folder(self.name(path))

@@ -156,15 +156,6 @@ class DiskUploader(Uploader):
             os.unlink(path)
             sync_folder(os.path.dirname(path))
 
-    def move(self, path: str, new_path: str) -> None:
-        with self._translating(path, "cannot be moved"):
-            os.lstat(path)
-            make_folder(Path(new_path).parent)
-            if os.path.lexists(new_path) or not _rename_unless_taken(path, new_path):
-                raise already_exists(self.name(new_path))
-            for folder in {os.path.dirname(path), os.path.dirname(new_path)}:
-                sync_folder(folder)
-
     @contextmanager
     def _translating(self, path: str, what: str = "cannot be written") -> Iterator[None]:
         try:

@@ -5,7 +5,7 @@ Its multipart uploads take no condition, so they could not keep from replacing a
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,13 +16,14 @@ from yarl import URL
 
 from shardload._base.checksums import CRCS
 from shardload._base.config import GIB, MIB, Config
+from shardload._base.errors import ShardloadError
 from shardload._storage.backends.filesystem import FilesystemStore
 from shardload._storage.backends.gcs import TokenStore
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Transport
 from shardload._storage.location import Location
 from shardload._storage.source import Source
-from shardload._storage.store import Transient, not_found
+from shardload._storage.store import Transient
 from shardload._storage.uploads.bucket import (
     MARK,
     BucketUploader,
@@ -99,25 +100,36 @@ class GcsUploader(BucketUploader):
 
     def commit(self, path: str, upload: Upload, receipts: Sequence[PartReceipt], crc: int) -> None:
         def join(sources: list[str], target: str) -> None:
-            self.attempt(path, partial(self._compose, path, sources, target, {}, {}))
+            self.attempt(path, partial(self._compose, path, upload, sources, target, {}, {}))
 
         levels = _levels(path, upload)
         for below, above in pairwise(levels):
             groups = [below[at : at + _MOST_SOURCES] for at in range(0, len(below), _MOST_SOURCES)]
             self.each(lambda pair: join(*pair), zip(groups, above, strict=True))
         described = {"crc32c": self.encoded(crc), "metadata": {MARK: upload.id}}
-        condition = {} if upload.overwrite else {"ifGenerationMatch": 0}
+        condition = self._condition(path, upload)
         self.settle(
-            path, upload, partial(self._compose, path, levels[-1], path, described, condition)
+            path,
+            upload,
+            partial(self._compose, path, upload, levels[-1], path, described, condition),
         )
         try:
             self.abort(path, upload)
         except Exception as error:
             log.warning("%s is saved, but its parts are left over: %s", self.name(path), error)
 
+    def _condition(self, path: str, upload: Upload) -> dict[str, Any]:
+        """A commit must work only once, or a retry could put back an index that has no shards."""
+        try:
+            old = self._describe(path) if upload.overwrite else {}
+        except PermissionError:
+            return {}
+        return {"ifGenerationMatch": old.get("generation", 0)}
+
     def _compose(
         self,
         path: str,
+        upload: Upload,
         sources: list[str],
         target: str,
         described: Mapping[str, Any],
@@ -131,6 +143,11 @@ class GcsUploader(BucketUploader):
         answer = self._try(path, "POST", f"{self._url(target)}/compose", query, body)
         if not isinstance(answer, Refusal):
             return
+        if answer.status == 412 and upload.overwrite:
+            raise ShardloadError(
+                f"{self.name(path)} does not hold this save: another saver replaced it at the same "
+                "moment. Look at what it holds now, and save again if you need to."
+            )
         if answer.status == 412:
             raise already_exists(self.name(path))
         if answer.status == 404:
@@ -158,26 +175,6 @@ class GcsUploader(BucketUploader):
     def remove(self, path: str) -> None:
         self.require_key(path)
         self._call(path, "DELETE", self._url(path), (404,))
-
-    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
-        if not (old := self._describe(path)):
-            raise not_found(self.name(path))
-        if self.exists(new_path):
-            raise already_exists(self.name(new_path))
-        url = f"{self._url(path)}/rewriteTo/{self._url(new_path).removeprefix(self._fs.base)}"
-        query = {"sourceGeneration": old["generation"], "ifGenerationMatch": 0}
-        while not isinstance(step := self._call(new_path, "POST", url, (412,), **query), Refusal):
-            if step.get("done"):
-                break
-            query["rewriteToken"] = step["rewriteToken"]
-        else:  # it may be our own copy, whose answer was lost
-            new = self._describe(new_path)
-            if any(new.get(field) != old.get(field) for field in ("size", "crc32c", "metadata")):
-                raise already_exists(self.name(new_path))
-        return lambda: self._remove_version(path, old["generation"])
-
-    def _remove_version(self, path: str, generation: str) -> None:
-        self._call(path, "DELETE", self._url(path), (404, 412), ifGenerationMatch=generation)
 
     def _url(self, path: str) -> str:
         bucket, key = _split(path)

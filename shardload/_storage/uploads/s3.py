@@ -7,8 +7,7 @@ import base64
 import hashlib
 import html
 import re
-import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,7 @@ from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Transport
 from shardload._storage.location import Location
 from shardload._storage.source import Source
-from shardload._storage.store import Transient, not_found
+from shardload._storage.store import Transient
 from shardload._storage.uploads.bucket import (
     MARK,
     BucketUploader,
@@ -32,7 +31,7 @@ from shardload._storage.uploads.bucket import (
     wrong_as_a_whole,
 )
 from shardload._storage.uploads.uploader import already_exists
-from shardload._types.upload import PartReceipt, Parts, Upload
+from shardload._types.upload import PartReceipt, Upload
 
 Answer = Mapping[str, Any] | Refusal
 
@@ -40,12 +39,6 @@ _CRC = {"ChecksumAlgorithm": "CRC64NVME", "ChecksumType": "FULL_OBJECT"}
 _MESSAGE = re.compile(r"<Message>([^<]*)</Message>")
 _DAMAGE_CODES = {"BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
 _DAMAGE_CODES |= {"XAmzContentSHA256Mismatch"}
-# Small enough to be copied within a request's timeout.
-_COPIED_BYTES = 128 * MIB
-_KEPT_BY_A_MOVE = (
-    *("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType"),
-    *("Metadata", "ServerSideEncryption", "SSEKMSKeyId", "StorageClass"),
-)
 
 
 def _options_for_writing(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,10 +90,7 @@ class S3Uploader(BucketUploader):
                 return f"crc:{begun['UploadId']}"
             with suppress(Exception):
                 self._call(path, "abort_multipart_upload", UploadId=begun["UploadId"])
-        return self._begin_plainly(path, Metadata=metadata)
-
-    def _begin_plainly(self, path: str, **parameters: Any) -> str:
-        return f"md5:{self._call(path, 'create_multipart_upload', **parameters)['UploadId']}"
+        return f"md5:{self._call(path, 'create_multipart_upload', Metadata=metadata)['UploadId']}"
 
     def write(
         self, path: str, upload: Upload, index: int, views: Sequence[memoryview], crc: int
@@ -194,44 +184,6 @@ class S3Uploader(BucketUploader):
     def remove(self, path: str) -> None:
         self.require_key(path)
         self._call(path, "delete_object", (404,))
-
-    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
-        if isinstance(head := self._call(path, "head_object", (404,)), Refusal):
-            raise not_found(self.name(path))
-        self._copy(path, head, new_path)
-        return lambda: self._remove_version(path, head["ETag"])
-
-    def _remove_version(self, path: str, etag: str) -> None:
-        removal = self._call(path, "delete_object", (400, 404, 412, 501), IfMatch=etag)
-        if isinstance(removal, Refusal) and removal.status in (400, 501):
-            self.remove(path)
-
-    def _copy(self, path: str, head: Mapping[str, Any], new_path: str) -> None:
-        size, kept = head["ContentLength"], {k: head[k] for k in _KEPT_BY_A_MOVE if head.get(k)}
-        parts = Parts(size, max(_COPIED_BYTES, -(-size // 10_000)))
-        upload = Upload("", parts, False, secrets.token_hex(8))
-        metadata = {k: v for k, v in kept.get("Metadata", {}).items() if k.lower() != MARK}
-        kept["Metadata"] = metadata | {MARK: upload.id}
-        upload = replace(upload, store_id=self._begin_plainly(new_path, **kept))
-        options = self._sdk.fs.s3_additional_kwargs
-        origin = {f"CopySource{k}": v for k, v in options.items() if k.startswith("SSECustomer")}
-        origin |= {"CopySource": self._sdk.locate(path), "CopySourceIfMatch": head["ETag"]}
-        origin["UploadId"] = upload.store_id.partition(":")[2]
-
-        def copy(index: int) -> PartReceipt:
-            start, stop = parts.span(index)
-            span = {"CopySourceRange": f"bytes={start}-{stop - 1}"} if parts.count > 1 else {}
-            done = self._call(
-                new_path, "upload_part_copy", (), PartNumber=index + 1, **origin, **span
-            )
-            return PartReceipt(index, 0, done["CopyPartResult"]["ETag"])
-
-        try:
-            self.commit(new_path, upload, self.each(copy, range(parts.count), 4), 0)
-        except BaseException:
-            with suppress(Exception):
-                self.abort(new_path, upload)
-            raise
 
     def _call(self, path: str, method: str, expected: Sequence[int] = (), **parameters: Any) -> Any:
         """With retries. Returns the answer, or a refusal whose status is `expected`."""

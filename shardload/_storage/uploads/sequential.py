@@ -122,12 +122,12 @@ class FilesystemUploader(_SequentialUploader):
 
     def _replace_in_two_steps(self, temporary: str, path: str, aside: str) -> None:
         """For a store that, like SMB, renames only to a free name."""
-        self.move(path, aside)
+        self._move_to_free_name(path, aside)
         try:
-            self.move(temporary, path)
+            self._move_to_free_name(temporary, path)
         except BaseException as error:
             try:
-                self.move(aside, path)
+                self._move_to_free_name(aside, path)
             except Exception:
                 error.add_note(f"The old file is kept as {self.name(aside)}.")
             raise
@@ -158,13 +158,12 @@ class FilesystemUploader(_SequentialUploader):
             with self._translating(path, "removed"):
                 self._fs.rm_file(path)
 
-    def move(self, path: str, new_path: str) -> None:
+    def _move_to_free_name(self, path: str, new_path: str) -> None:
         if not self.exists(path):
             raise not_found(self.name(path))
         if self.exists(new_path):
             raise already_exists(self.name(new_path))
         with self._translating(path, "moved"):
-            self._make_folder_for(new_path)
             self._move(path, new_path)
 
     def _move(self, path: str, new_path: str) -> None:
@@ -217,6 +216,3 @@ class FileObjectUploader(_SequentialUploader):
 
     def remove(self, path: str) -> None:
         raise ValueError(f"{self.name(path)} is an open file; pass its path")
-
-    def move(self, path: str, new_path: str) -> None:
-        self.remove(path)

@@ -57,14 +57,6 @@ class Uploader(ABC):
     def remove(self, path: str) -> None:
         """One file. It may be gone already."""
 
-    @abstractmethod
-    def move(self, path: str, new_path: str) -> None:
-        """Never replaces a file."""
-
-    def start_move(self, path: str, new_path: str) -> Callable[[], None]:
-        """Do what can be done while `path` stays. Returns the rest."""
-        return partial(self.move, path, new_path)
-
     def exists(self, path: str) -> bool:
         try:
             self.attempt(path, lambda: self.source.store.stat(path, 1, self.timeout_s))
