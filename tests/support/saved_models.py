@@ -1,6 +1,7 @@
 """Folders that `save_pretrained` wrote, held against Transformers' own."""
 
 import copy
+import json
 
 import torch
 from safetensors.torch import load_file
@@ -26,6 +27,11 @@ def contents_of(folder):
 def assert_same_folder(ours, theirs):
     ours, theirs = contents_of(ours), contents_of(theirs)
     assert list(ours) == list(theirs)
+    for files in ours, theirs:
+        for name in [name for name in files if name.endswith("adapter_config.json")]:
+            files[name] = config = json.loads(files[name])
+            if isinstance(targets := config.get("target_modules"), list):
+                targets.sort()  # PEFT lists a set, in any order
     assert_same(ours, theirs, layout=False)
 
 
