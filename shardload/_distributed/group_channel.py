@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # Ranks that have just met connect at once, or are kept apart by a firewall.
 _CONNECT_S = 10.0
+_MOST_CRCS_IN_A_BALLOT = (links.LONGEST_SENT_TWICE - 64) // 4
 _WATCH_EVERY = datetime.timedelta(seconds=0.5)
 
 
@@ -196,7 +197,14 @@ class GroupChannel(Channel):
                 options.rootRank = sender
                 self._await(own, self._group.broadcast([tensor], options))
 
-        return self._move_bytes("broadcast_bytes", broadcast_each, crcs)
+        # The word to enter a collective must be short enough to be sent twice.
+        if len(crcs) > _MOST_CRCS_IN_A_BALLOT:
+            crcs = self.sum(crcs)
+            self._move_bytes("broadcast_bytes", broadcast_each)
+            return crcs
+        packed = int.from_bytes(crcs.astype("<u4").tobytes(), "little")
+        packed = self._move_bytes("broadcast_bytes", broadcast_each, packed)
+        return numpy.frombuffer(packed.to_bytes(4 * len(crcs), "little"), "<u4").astype(numpy.int64)
 
     def all_gather_bytes(self, data: torch.Tensor) -> None:
         def gather(own: links.Links) -> None:

@@ -32,7 +32,7 @@ _LENGTH, _CRC = struct.Struct("<Q"), struct.Struct("<L")
 # With these, a node that loses power is noticed in about a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 # A rank that missed the word to enter a collective would leave the others waiting in it.
-_LONGEST_SENT_TWICE = 128
+LONGEST_SENT_TWICE = 256
 _LARGEST_VALUE = 4 * MIB  # a TCPStore refuses 8 MiB
 
 
@@ -218,17 +218,17 @@ def tune(link: socket.socket) -> None:
 
 
 def sealed_size(nbytes: int) -> int:
-    return (nbytes + _CRC.size) * (2 if nbytes <= _LONGEST_SENT_TWICE else 1)
+    return (nbytes + _CRC.size) * (2 if nbytes <= LONGEST_SENT_TWICE else 1)
 
 
 def sealed(data: bytes | bytearray) -> bytes:
     copy = data, _CRC.pack(zlib_ng.crc32(data))
-    return b"".join(copy * (2 if len(data) <= _LONGEST_SENT_TWICE else 1))
+    return b"".join(copy * (2 if len(data) <= LONGEST_SENT_TWICE else 1))
 
 
 def unsealed(data: bytearray) -> bytearray:
     half = len(data) // 2
-    halves = [data[:half], data[half:]] if half <= _LONGEST_SENT_TWICE + _CRC.size else []
+    halves = [data[:half], data[half:]] if half <= LONGEST_SENT_TWICE + _CRC.size else []
     for copy in (*halves, data):
         sent = copy[-_CRC.size :]
         del copy[-_CRC.size :]

@@ -87,6 +87,26 @@ def test_a_rank_that_runs_out_of_memory_in_a_collective_is_not_called_dead(path)
     assert list(map(type, outcomes_of_ranks(3, load))) == [torch.OutOfMemoryError] * 3
 
 
+@pytest.mark.parametrize("count", [1, 48, 49, 300])
+def test_the_word_to_enter_a_broadcast_survives_a_flipped_bit(count):
+    def broadcast(group):
+        def flip(data):
+            flipped.append(len(data))
+            data[0] ^= 1
+
+        channel, tensors = channel_for(group), torch.full((count, 4), group.rank()).byte()
+        channel.vote()
+        if count <= 48:  # more are sent ahead, in a step that no collective follows
+            group.tamper_with_control = flip
+        own = numpy.full(count, (2**32 - 1) * (group.rank() == 0))
+        crcs = channel.broadcast_bytes(list(tensors), [0] * count, own)
+        return crcs.tolist(), tensors.sum().item()
+
+    flipped = []
+    assert run_ranks(2, broadcast) == [([2**32 - 1] * count, 0)] * 2
+    assert bool(flipped) == (count <= 48)
+
+
 @pytest.mark.parametrize("first", range(0, 400, 100))
 def test_a_bit_flipped_in_any_message_gives_the_saved_tensors_or_a_named_error(
     first, path, monkeypatch
