@@ -25,6 +25,9 @@ class Destinations:
             if item.target != NOWHERE:
                 self._items[item.record].append(item)
         self._indexes = {i: SpanIndex(found) for i, found in self._items.items() if len(found) > 1}
+        # Here, since asking lets go of the interpreter lock, and a reader would queue for it.
+        boxed = {item.target for item in items if item.region and item.target != NOWHERE}
+        self._have_bits = {i for i in boxed if targets[i].is_conj() or targets[i].is_neg()}
 
     def items_in(self, record: int, start: int, stop: int) -> list[ReadItem]:
         if index := self._indexes.get(record):
@@ -37,7 +40,7 @@ class Destinations:
         target = self.targets[item.target]
         if not (target.is_cpu and item.start <= start and stop <= item.stop):
             return None
-        if item.dtype != target.dtype or (first := _linear_offset(item, target)) is None:
+        if item.dtype != target.dtype or (first := self._linear_offset(item)) is None:
             return None
         at = first * item.dtype.itemsize + start - item.start
         return bytes_of(target)[at : at + stop - start]
@@ -47,7 +50,7 @@ class Destinations:
         target, size = self.targets[item.target], item.dtype.itemsize
         low, high = max(start, item.start), min(start + len(data), item.stop)
         values = _typed(data[low - start : high - start], item.dtype)
-        if (first := _linear_offset(item, target)) is not None:
+        if (first := self._linear_offset(item)) is not None:
             at = first + (low - item.start) // size
             _copy(target.view(-1)[at : at + len(values)], values, None)
             return
@@ -59,6 +62,23 @@ class Destinations:
             part = values.as_strided(box.shape, region.stride, offset)
             _copy(target[where.slices], part, item.bits)
 
+    def _linear_offset(self, item: ReadItem) -> int | None:
+        """Where in the flattened target the elements start, if they lie there in stored order."""
+        if not (target := self.targets[item.target]).is_contiguous():
+            return None
+        if (region := item.region) is None:
+            return 0
+        if item.bits or item.target in self._have_bits:
+            return None
+        if region.stride == target.stride() and region.shape == target.shape:
+            return 0
+        if not region.is_contiguous:
+            return None
+        stride = contiguous_stride(tuple(target.shape))
+        if not Region(0, region.shape, stride).is_contiguous:
+            return None
+        return sum(map(math.prod, zip(item.origin, stride, strict=True)))
+
 
 def _typed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Bytes as elements. Some formats align nothing, and torch reads only aligned elements."""
@@ -67,24 +87,6 @@ def _typed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_BITS[tensor.dtype.itemsize])
-
-
-def _linear_offset(item: ReadItem, target: torch.Tensor) -> int | None:
-    """Where in the flattened target the elements start, if they lie there in stored order."""
-    if not target.is_contiguous():
-        return None
-    if (region := item.region) is None:
-        return 0
-    if item.bits or target.is_conj() or target.is_neg():
-        return None
-    if region.stride == target.stride() and region.shape == target.shape:
-        return 0
-    if not region.is_contiguous:
-        return None
-    stride = contiguous_stride(tuple(target.shape))
-    if not Region(0, region.shape, stride).is_contiguous:
-        return None
-    return sum(map(math.prod, zip(item.origin, stride, strict=True)))
 
 
 def _copy(target: torch.Tensor, values: torch.Tensor, bits: dict[str, bool] | None) -> None:

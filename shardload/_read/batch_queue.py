@@ -124,7 +124,9 @@ class BatchQueue:
         scope = sorted({item.record for item in share.demand.items})
         # The first batch gets all connections to itself, so that the consumer can start soon.
         is_first = not (self._flying or self._last_bytes)
-        in_flight = min(self._budget // 2, nbytes + 1) if is_first else self._budget // 2
+        # A disk's requests are cut finer for the same bytes, and each wakes a thread.
+        usual = self._budget if self._manifest.store.is_local else self._budget // 2
+        in_flight = min(usual, nbytes + 1) if is_first else usual
         transfer = self._session.start(
             allocation.demand.items,
             allocation.destinations,

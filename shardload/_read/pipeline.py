@@ -56,7 +56,7 @@ class Pipeline:
         return self._run(partial(self._carry_out, read, into))
 
     def scan(self, scans: Sequence[Scan], *, fresh: bool) -> Future[list[Scanned]]:
-        source, files, _, _, stored = self._context
+        source, files, stored = self._context.source, self._context.files, self._context.stored
         scanner = Scanner(source, files, stored, self._run, self._concurrency, fresh=fresh)
         self._scanning = self._scanning or ThreadPool(1, "shardload-scanner")
         return self._watched(self._scanning.submit(partial(scanner.run, scans)))

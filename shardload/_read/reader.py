@@ -37,6 +37,8 @@ from shardload._types.work import (
 # Read, checksum and byteswap take turns on a block, so that it comes from memory only once.
 # In smaller blocks the interpreter's cost shows.
 _BLOCK_BYTES = 2 * MIB
+# What a disk has filled is in no cache, and larger blocks wake the thread less often.
+_COLD_BLOCK_BYTES = 8 * MIB
 # Chunks up to this size are read together with their neighbours, and then copied.
 _SMALL_BYTES = 64 * KIB
 
@@ -49,6 +51,7 @@ class ReadContext(NamedTuple):
     records: Sequence[Record]
     checksum: bool
     stored: Mapping[int, StoredChecksum]  # by file, where the store's checksum is being checked
+    is_cold: bool = False  # it is on a disk, and not in the page cache
 
 
 class ChunkReader:
@@ -139,13 +142,14 @@ class ChunkReader:
         fill = inflater.fill if inflater else self._stream.fill
         home = self._home(chunk, self._items_in(index, start, stop))
         at, crc = start, 0
+        block_bytes = _COLD_BLOCK_BYTES if self._context.is_cold else _BLOCK_BYTES
         while at < stop:
             if home is None:
                 buffer = self._ring.take()
                 shift = 0 if inflater else self._shift_in(buffer)
                 block = buffer.memory[shift : shift + stop - at]
             else:
-                block = home[at - start : at - start + _BLOCK_BYTES]
+                block = home[at - start : at - start + block_bytes]
             fill(block)
             clock = time.perf_counter()
             crc = self._check(record, at, block, crc, None if inflater else self._stream.last_crc)

@@ -115,7 +115,9 @@ class Session(ExitStack):
         source.announce(largest, load_ids[0])
         self._conditions = tuning.Conditions(manifest.store.latency_s, is_cached)
         checksum, stored = options.reading.checksum, self._ledger.parts.stored
-        context = ReadContext(source, manifest.files, manifest.records, checksum, stored)
+        context = ReadContext(
+            source, manifest.files, manifest.records, checksum, stored, is_cold=is_cached is False
+        )
         readers = source.take_readers(self._threads(self._conditions))
         self._pipeline = Pipeline(context, self._devices, readers)
         self.callback(self._pipeline.close)
