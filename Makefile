@@ -24,7 +24,7 @@ FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-j
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
 .PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-diffusers test-gpu gpu-wheels
-.PHONY: lint bench fuzz mutate chaos cache-chaos save-chaos save-layouts
+.PHONY: test-slow lint bench fuzz mutate chaos cache-chaos save-chaos save-layouts
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -34,7 +34,10 @@ PYTEST = $(1)/bin/python -m compileall -q shardload && \
 	$(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
 
 test: $(VENV)/.with-test
-	$(call PYTEST,$(VENV)) -m "not manual" $(ARGS)
+	$(call PYTEST,$(VENV)) -m "not manual and not slow" $(ARGS)
+
+test-slow: $(VENV)/.with-test
+	$(call PYTEST,$(VENV)) -m slow $(ARGS)
 
 test-manual: $(VENV)/.with-test
 	$(call PYTEST,$(VENV)) -m manual $(ARGS)

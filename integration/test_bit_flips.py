@@ -22,6 +22,8 @@ from tests.support import samples, sharded_folders
 from tests.support.bucket import Bucket, BucketHandler
 from tests.support.compare import assert_same
 
+pytestmark = pytest.mark.slow
+
 FLIPS = 2000
 # Loads at once, each on a store of its own, so that their waits overlap.
 LANES = 3

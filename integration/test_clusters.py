@@ -19,6 +19,8 @@ from shardload._ray import internals
 from shardload._ray.start import loopback_only
 from tests.support.compare import assert_same
 
+pytestmark = pytest.mark.slow
+
 STATE = {f"t{n}": torch.full((1000,), n) for n in range(4)}
 WITHOUT_SHARDLOAD = """
 import sys

@@ -12,6 +12,8 @@ from integration.support.workers import assert_nothing_left, once_under_way
 from shardload._ray.start import loopback_only
 from tests.support.compare import assert_same
 
+pytestmark = pytest.mark.slow
+
 STATE = {f"t{n}": torch.full((500_000,), n) for n in range(4)}
 SLOWLY = {"chunk_bytes": "256KiB", "concurrency": 1}
 

@@ -46,7 +46,7 @@ def test_a_stream_in_a_cycle_may_be_collected_by_its_own_reader(path, no_collect
 
     class Collecting(io.FileIO):
         def read(self, size=-1):
-            if threading.current_thread().name == "shardload-reader":
+            if threading.current_thread().name == "shardload-reader" and not was_collected.is_set():
                 is_dropped.wait(30)
                 gc.collect()
                 was_collected.set()

@@ -13,6 +13,8 @@ from tests.support import models
 from tests.support.cases import save
 from tests.support.compare import assert_same
 
+pytestmark = pytest.mark.slow
+
 SEEDS, BATCH = 500, 50
 
 

@@ -16,6 +16,8 @@ from tests.support.dcp_planners import failure_of
 from tests.support.simulated import outcomes_of_ranks
 from tests.support.training import into
 
+pytestmark = pytest.mark.slow
+
 EACH = 43  # on each of seven meshes
 
 

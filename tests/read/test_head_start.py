@@ -1,6 +1,7 @@
 """What is made ready while the manifest is read, and where tensors lie in memory."""
 
 import ctypes
+import errno
 import gc
 import mmap
 import threading
@@ -31,7 +32,8 @@ def state():
 def resident_pages(address, nbytes):
     found = ctypes.create_string_buffer(nbytes // mmap.PAGESIZE)
     start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
-    assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(nbytes), found) == 0
+    if ctypes.CDLL(None, use_errno=True).mincore(start, ctypes.c_size_t(nbytes), found):
+        assert ctypes.get_errno() == errno.ENOMEM  # the whole mapping has been given back
     return sum(byte & 1 for byte in found.raw)
 
 

@@ -219,7 +219,7 @@ def test_a_filesystem_that_refuses_direct_io(refused, cold, bytes_read, monkeypa
     descriptors = len(os.listdir("/proc/self/fd"))
     read(cold)
     assert bytes_read == {"cached": len(DATA)}
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert len(os.listdir("/proc/self/fd")) <= descriptors  # the collector may close others
 
 
 def test_a_failing_disk_is_named(cold, monkeypatch):

@@ -33,7 +33,10 @@ def test_it_has_no_credentials(bucket):
     other = where["storage_options"] | {"key": "other", "secret": "other"}
     assert identity(**where) == identity(where["uri"], other)
     url = bucket.at("a", "http")["uri"]
-    assert identity(url.replace("//", "//me:word@") + "?Expires=1&Signature=x") == identity(url)
+    assert identity(url + "?Expires=1&Signature=x") == identity(url)
+    mine, yours = (identity(url.replace("//", f"//{user}:word@")) for user in ("me", "you"))
+    assert mine != yours  # a server may choose the object by who asks
+    assert "word" not in repr(mine)
 
 
 def test_a_query_that_may_name_the_object_stays():

@@ -55,13 +55,13 @@ class HubHandler(BucketHandler):
         }
         if "xet-fileinfo" in self.headers.get("Accept", ""):
             return self.reply(200, "{}", headers)
-        signed = f"key={hub.signing_key}&range={quote(self.headers.get('Range', ''))}"
+        signed = f"Signature={hub.signing_key}&Policy={quote(self.headers.get('Range', ''))}"
         cdn = f"http://localhost:{hub.server_port}/cdn/{quote(name)}?{signed}"
         return self.reply(302, "", {**headers, "Location": cdn})
 
     def serve_cdn(self, name, query):
-        is_for_this_range = query["range"] in ("", self.headers["Range"])
-        is_current = query["key"] == str(self.server.signing_key)
+        is_for_this_range = query["Policy"] in ("", self.headers["Range"])
+        is_current = query["Signature"] == str(self.server.signing_key)
         if self.headers["Authorization"] or not (is_for_this_range and is_current):
             return self.refuse(403, "AccessDenied")
         return self.send_object(self.file("bucket", name))
