@@ -3,9 +3,9 @@
 import contextlib
 import fcntl
 import io
-import os
-import struct
 import time
+
+from shardload._storage.range_lock import range_lock
 
 # Each load holds a read lock on one byte from here on, far past the end of any file. Such a lock
 # changes nothing in the file, is seen from other containers, and dies with its process.
@@ -13,7 +13,6 @@ _FIRST = 1 << 62
 LOAD_IDS = 1 << 60
 # Each look lets go of the interpreter lock twice, which slows a fast disk.
 _LOOK_EVERY_S = 0.01
-_FLOCK = struct.Struct("hhqqi4x")
 
 
 class Presence:
@@ -38,6 +37,5 @@ class Presence:
 
     def _lock(self, command: int, kind: int, start: int, length: int) -> int | None:
         with contextlib.suppress(OSError):  # it only costs speed
-            asked = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
-            return int(_FLOCK.unpack(fcntl.fcntl(self._handle, command, asked))[0])
+            return range_lock(self._handle.fileno(), command, kind, start, length)
         return None

@@ -3,8 +3,9 @@
 import contextlib
 import fcntl
 import os
-import struct
 import time
+
+from shardload._storage.range_lock import range_lock
 
 _POLL_S = 0.005
 
@@ -33,7 +34,7 @@ def release(fd: int) -> None:
 def acquire_range(fd: int, start: int, stop: int) -> bool:
     """Lock some offsets against every other opening of the file, in this process too."""
     try:
-        _lock_range(fd, fcntl.F_WRLCK, start, stop - start)
+        range_lock(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, start, stop - start)
     except BlockingIOError:
         return False
     return True
@@ -42,9 +43,5 @@ def acquire_range(fd: int, start: int, stop: int) -> bool:
 def release_ranges(fd: int) -> None:
     """Unlock and close."""
     with contextlib.suppress(OSError):
-        _lock_range(fd, fcntl.F_UNLCK, 0, 0)
+        range_lock(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
     os.close(fd)
-
-
-def _lock_range(fd: int, kind: int, start: int, length: int) -> None:
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
