@@ -216,7 +216,7 @@ def test_a_commit_on_the_hub_meanwhile_is_seen_past_the_old_redirect(tmp_path, c
             return hub.intercept is not commit and serve_the_old_blob(request)
 
         def serve_the_old_blob(request):
-            return request.query.get("key") == "0" and not request.send_object(old)
+            return request.query.get("Signature") == "0" and not request.send_object(old)
 
         hub.intercept = commit
         with pytest.raises(shardload.SourceChangedError, match="onnx' was replaced"):
