@@ -243,10 +243,13 @@ class Handler(BaseHTTPRequestHandler):
             step = min(_STEP_BYTES, stop - at)
             if rate := self.server.bytes_per_s:
                 time.sleep(max(0.0, began + (at + step - start) / rate - time.monotonic()))
-            if not (sent := os.sendfile(self.connection.fileno(), file, at, step)):
-                raise ConnectionAbortedError("the file shrank")
-            self.server.count(bytes=sent)
-            at += sent
+            at += self._send_some(file, at, step)
+
+    def _send_some(self, file: int, start: int, most: int) -> int:
+        if not (sent := os.sendfile(self.connection.fileno(), file, start, most)):
+            raise ConnectionAbortedError("the file shrank")
+        self.server.count(bytes=sent)
+        return sent
 
     def _hang_up(self) -> None:
         self.close_connection = True

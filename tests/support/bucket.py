@@ -3,8 +3,11 @@
 import base64
 import hashlib
 import os
+import select
 import shutil
 import socket
+import threading
+import time
 import zlib
 from typing import NamedTuple
 
@@ -74,6 +77,20 @@ class BucketHandler(WritingHandler, Handler):
         data[self.flip_at - start] ^= 1
         return self.wfile.write(data)
 
+    def _send_some(self, file, start, most):
+        """A client may have the bytes before they are counted, so `take_counts` waits for both."""
+        writable = select.poll()
+        writable.register(self.connection, select.POLLOUT)
+        writable.poll()
+        self.connection.setblocking(False)  # or a client that stops reading would hold the lock
+        try:
+            with self.server.sending:
+                return super()._send_some(file, start, most)
+        except BlockingIOError:
+            return 0
+        finally:
+            self.connection.setblocking(True)
+
     def object_headers(self, path, status):
         headers = super().object_headers(path, status)
         if (kept := self.server.kept.get(path)) is None:
@@ -124,7 +141,12 @@ class Bucket(BucketStore):
         self.folder.mkdir(parents=True, exist_ok=True)
         super().__init__(root, latency_s, bytes_per_s)
         self.RequestHandlerClass = self.handler
+        self.sending = threading.Lock()
         self._behave()
+
+    def take_counts(self):
+        with self.sending:
+            return super().take_counts()
 
     def _behave(self):
         self.knows_if_match = True  # some look-alike stores do not
@@ -144,6 +166,7 @@ class Bucket(BucketStore):
             draft.write_bytes(content)
         else:
             torch.save(content, draft)
+        os.utime(draft, ns=(time.time_ns(),) * 2)  # the kernel's clock is too coarse for a version
         self.kept.pop(path, None)
         self.writes.metadata.pop(path, None)
         os.replace(draft, path)
