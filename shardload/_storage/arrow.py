@@ -1,6 +1,7 @@
 """A pyarrow filesystem, as Ray Train's checkpoints carry one, turned into a URI and options.
 
-Through pyarrow itself a read has no version to be pinned to, and takes a slower path.
+Through pyarrow itself a read has no version to be pinned to, and takes a slower path, and a file
+has only one writer.
 """
 
 import importlib.util
@@ -8,6 +9,9 @@ import os
 import posixpath
 from typing import Any, NamedTuple
 from urllib.parse import quote
+
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 
 class Native(NamedTuple):
@@ -26,9 +30,17 @@ def as_uri(filesystem: Any, path: str) -> Native | None:
         # Pickling is the only way in which pyarrow gives its settings back.
         [settings] = filesystem.__reduce__()[1]
         return _s3(settings, path) if kind == "s3" else _gcs(settings, path)
-    wrapped = getattr(getattr(filesystem, "handler", None), "fs", None)  # an fsspec filesystem
-    if wrapped is not None and type(wrapped).__module__.startswith(("s3fs.", "gcsfs.")):
-        return Native(wrapped.unstrip_protocol(path), dict(wrapped.storage_options))
+    return _fsspec(getattr(getattr(filesystem, "handler", None), "fs", None), path)
+
+
+def _fsspec(fs: Any, path: str) -> Native | None:
+    """Not for a subclass, which may store other bytes than it is given."""
+    if type(fs) is LocalFileSystem:
+        return Native(os.path.abspath(path), {})
+    if type(fs) is DirFileSystem:
+        return _fsspec(fs.fs, posixpath.join(fs.path, path.lstrip("/")))
+    if type(fs).__module__.startswith(("s3fs.", "gcsfs.")) and not fs.storage_args:
+        return Native(fs.unstrip_protocol(path), dict(fs.storage_options))
     return None
 
 
@@ -45,6 +57,7 @@ def _s3(settings: dict[str, Any], path: str) -> Native | None:
             f"{proxy['scheme']}://{login * bool(proxy['username'])}{proxy['host']}:{proxy['port']}"
         )
         config["proxies"] = {"http": url, "https": url}
+    metadata = settings["default_metadata"] or {}
     options = {
         "anon": settings["anonymous"],
         "key": settings["access_key"],
@@ -53,6 +66,8 @@ def _s3(settings: dict[str, Any], path: str) -> Native | None:
         "endpoint_url": _endpoint(settings),
         "client_kwargs": _given(client),
         "config_kwargs": config,
+        # A bucket's policy may refuse a write without it.
+        "s3_additional_kwargs": _given({"ACL": metadata.get(b"ACL", b"").decode()}),
     }
     return Native(f"s3://{path}", _given(options))
 
