@@ -18,6 +18,7 @@ from shardload._base.errors import (
 
 if TYPE_CHECKING:
     from shardload._api.async_save import async_save
+    from shardload._api.checkpoint_manager import CheckpointManager
     from shardload._api.diff import DiffResult, TensorDiff, diff
     from shardload._api.export import ExportResult, export
     from shardload._api.inspect import inspect, plan
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from shardload._types.manifest import Manifest, TensorInfo
 
 __all__ = [
+    "CheckpointManager",
     "Config",
     "CorruptCheckpointError",
     "DiffResult",
@@ -81,6 +83,7 @@ __all__ = [
 
 # Imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
+    "CheckpointManager": "_api.checkpoint_manager",
     "Config": "_base.config",
     "DiffResult": "_api.diff",
     "DistributedCheckpoint": "_ray.checkpoint",

@@ -28,6 +28,10 @@ class Layout:
     device: torch.device
     spec: Any = None  # torch's, if it is a DTensor
 
+    @classmethod
+    def whole(cls, shape: Shape, device: torch.device) -> "Layout":
+        return cls(shape, shape, _whole(shape), device)
+
     def wrap(self, local: torch.Tensor) -> torch.Tensor:
         if self.spec is None:
             return local
@@ -98,7 +102,7 @@ class Layouts:
         if is_dtensor(tensor):
             return _sharded(self._uri, name, tensor, place)
         shape = () if is_lazy(tensor) else tuple(tensor.shape)
-        return Layout(shape, shape, _whole(shape), place)
+        return Layout.whole(shape, place)
 
 
 def spec_of(dtensor: Any) -> Spec:

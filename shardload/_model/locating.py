@@ -14,6 +14,8 @@ from shardload._types.manifest import TensorInfo
 from shardload._types.tree import mapping_of
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
+# The keys of a `CheckpointManager`'s file that mark it as one, and that hold its model.
+STEP_HEADER, STEP_MODEL = "shardload", "model"
 
 
 class SavedModel(NamedTuple):
@@ -85,6 +87,8 @@ def _best_prefix(uri: str, root: Any, tensors: list[TensorInfo], names: ModelNam
     best = [prefix for prefix in named if (shaped[prefix], named[prefix]) == top]
     # A container called "module" matches as well as the one around it.
     best = [p for p in best if not any(_only_wraps(p, other) for other in best)]
+    if f"{STEP_MODEL}." in best and STEP_HEADER in (mapping_of(root) or {}):
+        return f"{STEP_MODEL}."  # and not an average of it among the step's other state
     if len(best) > 1:
         keys = [prefix.removesuffix(".") for prefix in best]
         raise MismatchError(

@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,12 +13,28 @@ from shardload._base.text import listed, quoted
 from shardload._model.custom_code import custom_code
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
+_PARALLEL = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
 
 
 def canonical(name: str) -> str:
     if "mod" not in name:  # every wrapper's name has it
         return name
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def unwrapped(model: torch.nn.Module, name: str) -> str:
+    """One of a model's names as it would be without wrappers. A child may be called "module"."""
+    if "mod" not in name:
+        return name
+    kept, module = [], cast(torch.nn.Module | None, model)
+    for part in name.split("."):
+        while module is not None and torch_internals.is_activation_wrapper(module):
+            [module] = torch_internals.child_modules(module).values()
+        if part not in _WRAPPERS or (part == "module" and not isinstance(module, _PARALLEL)):
+            kept.append(part)
+        if module is not None and part != "_checkpoint_wrapped_module":
+            module = torch_internals.child_modules(module).get(part)
+    return ".".join(kept)
 
 
 class ModelNames:

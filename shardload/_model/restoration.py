@@ -25,7 +25,7 @@ from shardload._model.optimizer.saved_optimizers import SavedOptimizer, optimize
 from shardload._model.peft.parts import OLDEST_PEFT, Parts, peft_model_in
 from shardload._model.weights import Model, NotExpected, Weights
 from shardload._planning import pruning, renaming
-from shardload._planning.selection import Selection
+from shardload._planning.selection import Selected, Selection
 from shardload._read.checkpoint import Checkpoint
 from shardload._read.report import Report, joined
 from shardload._storage.location import Location
@@ -65,10 +65,12 @@ class RestoreRequest:
     changes: Changes
     is_atomic: bool
     adapter_name: str | None
+    keeps_state_dtypes: bool = False  # where torch would cast an optimizer's to the parameter's
 
 
-def restore(checkpoint: Checkpoint, goal: RestoreRequest) -> Restored:
-    work, report = _read(checkpoint, goal)
+def restore(checkpoint: Checkpoint, goal: RestoreRequest, part: Selected | None = None) -> Restored:
+    """With `part`, this rank sees no more of the checkpoint than that."""
+    work, report = _read(checkpoint, goal, part)
     return checkpoint.channel.together(lambda: work.finish(report))
 
 
@@ -78,8 +80,10 @@ def stage(checkpoint: Checkpoint, goal: RestoreRequest) -> Callable[[atomic.Undo
     return partial(work.finish_undoably, report)
 
 
-def _read(checkpoint: Checkpoint, goal: RestoreRequest) -> tuple["_Restoration", Report]:
-    channel, main = checkpoint.channel, _demand_on(checkpoint)
+def _read(
+    checkpoint: Checkpoint, goal: RestoreRequest, part: Selected | None = None
+) -> tuple["_Restoration", Report]:
+    channel, main = checkpoint.channel, _demand_on(checkpoint, part)
     work = channel.together(lambda: _Restoration(main, goal))
     is_elsewhere = goal.optimizer_location is not None or not work.saved_optimizers
     other = None
@@ -104,8 +108,9 @@ def _read(checkpoint: Checkpoint, goal: RestoreRequest) -> tuple["_Restoration",
     return work, joined(*reports) if other else reports[0]
 
 
-def _demand_on(checkpoint: Checkpoint) -> DemandBuilder:
-    return DemandBuilder(checkpoint, checkpoint.selected, checkpoint.selected.root)
+def _demand_on(checkpoint: Checkpoint, part: Selected | None = None) -> DemandBuilder:
+    selected = part or checkpoint.selected
+    return DemandBuilder(checkpoint, selected, selected.root)
 
 
 def _open_optimizer_file(main: Checkpoint, goal: RestoreRequest) -> Checkpoint:
@@ -224,10 +229,15 @@ class _Restoration:
                     f"{quoted(pairing.saved.key)}. Pass optimizer_key= with a key for each."
                 )
             taken.add(pairing.saved.key)
-            keeps = self.has_custom_code
             self._optimizers.append(
                 OptimizerState(
-                    demands, optimizer, pairing, matcher, self._layouts, keeps_dtypes=keeps
+                    demands,
+                    optimizer,
+                    pairing,
+                    matcher,
+                    self._layouts,
+                    casts_late=self.has_custom_code,
+                    never_casts=self._goal.keeps_state_dtypes,
                 )
             )
 

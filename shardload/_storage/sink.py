@@ -19,6 +19,7 @@ from shardload._storage.uploads.disk import DiskUploader
 from shardload._storage.uploads.mount import InPlaceUploader
 from shardload._storage.uploads.sequential import FileObjectUploader, FilesystemUploader
 from shardload._storage.uploads.uploader import Uploader
+from shardload._types.manifest import File
 from shardload._types.upload import PartReceipt, Parts, Staged, Upload
 
 log = logging.getLogger("shardload")
@@ -200,6 +201,15 @@ class Sink:
 
     def remove(self, name: str = "") -> None:
         self._uploader.remove(self._path(name))
+
+    def move(self, file: File, new_name: str) -> None:
+        """Rename this very version of a file. A bucket copies it first, on its own side."""
+        self._uploader.require_unchanged(file)
+        self._uploader.move(file, self._path(new_name))
+
+    def abort_all(self, name: str) -> None:
+        """Abort anyone's uploads to that name, of which the store keeps the parts out of sight."""
+        self._uploader.abort_all(self._path(name))
 
     def each(self, action: Callable[[U], T], items: Iterable[U]) -> list[T]:
         """In parallel. After a failure, no more are started."""

@@ -52,6 +52,11 @@ class TorchFile(Contents):
             for path, value, is_entered in ([] if is_alone else nodes)
         }
 
+    @property
+    def pickle(self) -> bytes:
+        """Of this rank's own object."""
+        return self._pickled.data
+
     def leaves(self) -> dict[Key, Leaf]:
         return self._leaves
 

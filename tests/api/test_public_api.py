@@ -26,6 +26,7 @@ PUBLIC_ATTRIBUTES = {
     "ModelLoader": ["reports"],  # its methods are vLLM's
 }
 MADE_BY_USERS = {"Config", "TensorCache", "LoadCallback", "Reader", "CheckpointIO"}
+MADE_BY_USERS |= {"CheckpointManager"}
 
 
 @functools.cache

@@ -100,12 +100,14 @@ class WritingHandler:
         return True
 
     def serve_s3(self, bucket, key, query):
+        if self.command == "GET" and "uploads" in query:
+            return self.list_uploads(query.get("prefix", ""))
         if self.command in ("GET", "HEAD"):
             return super().serve_s3(bucket, key, query)
         if self.command == "POST":
             operation = "begin" if "uploads" in query else "commit"
         elif self.command == "PUT":
-            operation = "part"
+            operation = "copy" if self.headers["x-amz-copy-source"] else "part"
         else:
             operation = "abort" if "uploadId" in query else "delete"
         return self.write(operation, getattr(self, f"s3_{operation}"), bucket, key, query)
@@ -203,6 +205,29 @@ class WritingHandler:
 
     def s3_part(self, path, query, body):
         return 200, "", {"ETag": self.add_part(path, query, body)}
+
+    def s3_copy(self, path, query, body):
+        source = self.file(*unquote(self.headers["x-amz-copy-source"]).lstrip("/").split("/", 1))
+        require(source, 404, "NoSuchKey")
+        wanted = self.headers["x-amz-copy-source-if-match"]
+        require(wanted in (None, etag(source.stat())), 412, "PreconditionFailed")
+        data = source.read_bytes()
+        if span := self.headers["x-amz-copy-source-range"]:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            require(first <= last < len(data), 400, "InvalidArgument")
+            data = data[first : last + 1]
+        self.upload(path, query).parts[int(query["partNumber"])] = data
+        return 200, f'<CopyPartResult><ETag>"{checksums.crc32(data):x}"</ETag></CopyPartResult>'
+
+    def list_uploads(self, prefix):
+        with self.server.writes.lock:
+            uploads = dict(self.server.writes.uploads)
+        listed = "".join(
+            f"<Upload><Key>{key}</Key><UploadId>{name}</UploadId></Upload>"
+            for name, upload in uploads.items()
+            if (key := upload.path.relative_to(self.server.folder).as_posix()).startswith(prefix)
+        )
+        self.reply(200, f"<ListMultipartUploadsResult>{listed}</ListMultipartUploadsResult>")
 
     def s3_commit(self, path, query, body):
         writes, upload = self.server.writes, self.upload(path, query)

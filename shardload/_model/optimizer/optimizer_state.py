@@ -56,7 +56,11 @@ def choose(
 
 
 class OptimizerState:
-    """With `keeps_dtypes`, the parameters' dtypes may yet change, so nothing is cast early."""
+    """With `casts_late`, the parameters' dtypes may yet change, so nothing is cast early.
+
+    With `never_casts`, torch's own cast to them is undone, so that float32 state of bfloat16
+    parameters keeps its bits.
+    """
 
     def __init__(
         self,
@@ -66,14 +70,16 @@ class OptimizerState:
         matcher: Matcher,
         layouts: Layouts,
         *,
-        keeps_dtypes: bool,
+        casts_late: bool,
+        never_casts: bool,
     ) -> None:
         self._demands, self._optimizer = demands, optimizer
         is_torchs = getattr(optimizer.load_state_dict, "__func__", None) is (
             torch.optim.Optimizer.load_state_dict
         ) and not torch_internals.has_load_pre_hooks(optimizer)
         # Torch would cast to the parameter's dtype anyway, and so hold both copies.
-        casts = is_torchs and not keeps_dtypes
+        casts = is_torchs and not (casts_late or never_casts)
+        self._uncast = pairing.entries if is_torchs and never_casts else []
         states = {key: dict(entry) for _, key, entry in pairing.entries if entry}
         self._whole = {
             **({} if is_torchs else pairing.saved.others),
@@ -107,3 +113,8 @@ class OptimizerState:
         for key, name, target, layout in self._sharded:
             state["state"][key][name] = layout.wrap(self._demands.targets[target])
         self._optimizer.load_state_dict(state)
+        for param, key, entry in self._uncast:
+            for name in entry:
+                saved, live = state["state"][key][name], self._optimizer.state[param].get(name)
+                if torch.is_tensor(saved) and torch.is_tensor(live) and live.dtype != saved.dtype:
+                    self._optimizer.state[param][name] = saved.to(live.device)

@@ -14,6 +14,7 @@ from shardload._base.text import format_size, printable
 from shardload._storage.source import Source
 from shardload._storage.store import Transient
 from shardload._storage.uploads.uploader import Uploader, already_exists, hidden, is_a_folder
+from shardload._types.manifest import File
 from shardload._types.upload import PartReceipt, Upload
 
 _MOST_VIEWS = os.sysconf("SC_IOV_MAX")
@@ -105,6 +106,7 @@ class DiskUploader(Uploader):
                     _write_all(fd, list(views), start)
                     os.fsync(fd)  # on a shared disk, only this node can flush what it wrote
             except FileNotFoundError:
+                self.require_free(path, upload)
                 for folder in reversed(Path(temporary).parents):
                     with suppress(OSError):  # opening it ends NFS's memory of missing names
                         os.scandir(folder).close()
@@ -118,7 +120,7 @@ class DiskUploader(Uploader):
 
     def commit(self, path: str, upload: Upload, receipts: Sequence[PartReceipt], crc: int) -> None:
         temporary, target = self._temporary(path, upload), self._target(path)
-        with self._translating(path):
+        with self._translating(path), self._unless_taken(path, upload):
             with _opened(temporary, os.O_RDWR) as fd:
                 # A mount that gives each node a copy of its own would leave holes.
                 for receipt in receipts:
@@ -141,6 +143,14 @@ class DiskUploader(Uploader):
         with self._translating(path, "is in place, but may not outlast a crash"):
             sync_folder(os.path.dirname(target))
 
+    @contextmanager
+    def _unless_taken(self, path: str, upload: Upload) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            self.require_free(path, upload)
+            raise
+
     def wrote(self, path: str, upload: Upload) -> bool:
         with self._translating(path), suppress(FileNotFoundError):
             return self._committed.get(upload.id) == _stamp(os.stat(path))
@@ -155,6 +165,13 @@ class DiskUploader(Uploader):
         with self._translating(path, "cannot be removed"), suppress(FileNotFoundError):
             os.unlink(path)
             sync_folder(os.path.dirname(path))
+
+    def move(self, file: File, new_path: str) -> None:
+        with self._translating(file.path, "cannot be moved"):
+            if os.path.lexists(new_path):
+                raise already_exists(self.name(new_path))
+            os.rename(file.path, new_path)
+            sync_folder(os.path.dirname(new_path))
 
     @contextmanager
     def _translating(self, path: str, what: str = "cannot be written") -> Iterator[None]:
@@ -274,5 +291,6 @@ def _rename_unless_taken(path: str, new_path: str) -> bool:
             return False
         os.rename(path, new_path)
         return True
-    os.unlink(path)
+    with suppress(FileNotFoundError):
+        os.unlink(path)
     return True

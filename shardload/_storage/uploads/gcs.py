@@ -33,6 +33,7 @@ from shardload._storage.uploads.bucket import (
 )
 from shardload._storage.uploads.sequential import FilesystemUploader
 from shardload._storage.uploads.uploader import Uploader, already_exists, hidden
+from shardload._types.manifest import File
 from shardload._types.upload import PartReceipt, Upload
 
 log = logging.getLogger("shardload")
@@ -151,6 +152,7 @@ class GcsUploader(BucketUploader):
         if answer.status == 412:
             raise already_exists(self.name(path))
         if answer.status == 404:
+            self.require_free(path, upload)
             raise upload_is_gone(self.name(path))
         if _is_mismatch(answer):
             raise wrong_as_a_whole(self.name(path))
@@ -175,6 +177,22 @@ class GcsUploader(BucketUploader):
     def remove(self, path: str) -> None:
         self.require_key(path)
         self._call(path, "DELETE", self._url(path), (404,))
+
+    def move(self, file: File, new_path: str) -> None:
+        """An object that is composed of one other is its copy, made at once."""
+        source = {"name": _split(file.path)[1], "generation": file.version}
+        request = {"sourceObjects": [source], "destination": {"contentType": _BINARY}}
+        body, url = [memoryview(json.dumps(request).encode())], f"{self._url(new_path)}/compose"
+
+        def copy() -> None:
+            answer = self._try(new_path, "POST", url, {"ifGenerationMatch": 0}, body)
+            if isinstance(answer, Refusal):
+                raise self._failure(new_path, answer)
+
+        self.attempt(new_path, copy)
+        self._call(
+            file.path, "DELETE", self._url(file.path), (404,), ifGenerationMatch=file.version
+        )
 
     def _url(self, path: str) -> str:
         bucket, key = _split(path)

@@ -31,11 +31,13 @@ from shardload._storage.uploads.bucket import (
     wrong_as_a_whole,
 )
 from shardload._storage.uploads.uploader import already_exists
-from shardload._types.upload import PartReceipt, Upload
+from shardload._types.manifest import File
+from shardload._types.upload import PartReceipt, Parts, Upload
 
 Answer = Mapping[str, Any] | Refusal
 
 _CRC = {"ChecksumAlgorithm": "CRC64NVME", "ChecksumType": "FULL_OBJECT"}
+_COPY_BYTES = 256 * MIB  # the store answers only once it has copied a part
 _MESSAGE = re.compile(r"<Message>([^<]*)</Message>")
 _DAMAGE_CODES = {"BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
 _DAMAGE_CODES |= {"XAmzContentSHA256Mismatch"}
@@ -106,6 +108,8 @@ class S3Uploader(BucketUploader):
             else:
                 answer = self._try(path, "upload_part", Body=b"".join(views), **part)
             if isinstance(answer, Refusal):
+                if answer.code == "NoSuchUpload":
+                    self.require_free(path, upload)
                 raise self._failure(path, answer)
             if not answer.get("ETag"):
                 raise Transient("the store gave no ETag for a part")
@@ -184,6 +188,37 @@ class S3Uploader(BucketUploader):
     def remove(self, path: str) -> None:
         self.require_key(path)
         self._call(path, "delete_object", (404,))
+
+    def move(self, file: File, new_path: str) -> None:
+        parts = Parts(file.size, max(_COPY_BYTES, -(-file.size // 10_000)))
+        own = {"UploadId": self._call(new_path, "create_multipart_upload")["UploadId"]}
+
+        def copy(index: int) -> dict[str, Any]:
+            start, stop = parts.span(index)
+            source: dict[str, Any] = {"CopySource": self._sdk.locate(file.path)}
+            source |= {"CopySourceIfMatch": file.version} if file.version else {}
+            source |= {"CopySourceRange": f"bytes={start}-{stop - 1}"} if parts.count > 1 else {}
+            part = self._call(new_path, "upload_part_copy", PartNumber=index + 1, **own, **source)
+            return {"PartNumber": index + 1, "ETag": part["CopyPartResult"]["ETag"]}
+
+        try:
+            copied = {"Parts": self.each(copy, range(parts.count))}
+            whole = {**own, "MultipartUpload": copied, "IfNoneMatch": "*"}
+            self.attempt(new_path, lambda: self._complete(new_path, whole))
+        except BaseException:
+            with suppress(Exception):
+                self._call(new_path, "abort_multipart_upload", (404,), **own)
+            raise
+        self.require_unchanged(file)
+        self.remove(file.path)
+
+    def abort_all(self, path: str) -> None:
+        key = self._sdk.locate(path)["Key"]
+        # It takes a right of its own, and a lifecycle rule can do the same.
+        listed = self._call(path, "list_multipart_uploads", range(400, 502), Prefix=key)
+        for upload in () if isinstance(listed, Refusal) else listed.get("Uploads", ()):
+            if upload["Key"] == key:
+                self._call(path, "abort_multipart_upload", (404,), UploadId=upload["UploadId"])
 
     def _call(self, path: str, method: str, expected: Sequence[int] = (), **parameters: Any) -> Any:
         """With retries. Returns the answer, or a refusal whose status is `expected`."""

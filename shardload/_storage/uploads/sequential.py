@@ -158,6 +158,9 @@ class FilesystemUploader(_SequentialUploader):
             with self._translating(path, "removed"):
                 self._fs.rm_file(path)
 
+    def move(self, file: File, new_path: str) -> None:
+        self._move_to_free_name(file.path, new_path)
+
     def _move_to_free_name(self, path: str, new_path: str) -> None:
         if not self.exists(path):
             raise not_found(self.name(path))

@@ -1,6 +1,7 @@
 """What every store that can be written provides. `Sink` checks the arguments."""
 
 import posixpath
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -8,15 +9,18 @@ from functools import partial
 from typing import TypeVar
 
 from shardload._base.checksums import Crc
-from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._base.errors import IncompleteLoadError, ShardloadError, SourceChangedError
 from shardload._base.threads import ThreadPool
 from shardload._storage.source import Source
+from shardload._storage.store import version_of
+from shardload._types.manifest import File
 from shardload._types.upload import PartReceipt, Upload
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 TEMPORARY_SUFFIX, OLD_SUFFIX = ".shardload-tmp", ".shardload-old"
+_TEMPORARY = re.compile(rf"\.(.+)\.[0-9a-f]{{16}}(?:-[0-9]+)*{re.escape(TEMPORARY_SUFFIX)}")
 
 
 class Uploader(ABC):
@@ -57,6 +61,23 @@ class Uploader(ABC):
     def remove(self, path: str) -> None:
         """One file. It may be gone already."""
 
+    def move(self, file: File, new_path: str) -> None:
+        """Give this version of a file a name that is free."""
+        raise ValueError(f"{file.name} cannot be moved")
+
+    def abort_all(self, path: str) -> None:  # noqa: B027
+        """Anyone's uploads to `path`, in a store where their parts are no files."""
+
+    def require_free(self, path: str, upload: Upload) -> None:
+        """For an upload whose parts are gone: whoever took its name may have removed them."""
+        if not upload.overwrite and self.exists(path):
+            raise already_exists(self.name(path)) from None
+
+    def require_unchanged(self, file: File) -> None:
+        now, _ = self.source.stat(file.path, 1)
+        if version_of(now) != version_of(file):
+            raise SourceChangedError(f"{file.name} was replaced by another job, so it stays.")
+
     def exists(self, path: str) -> bool:
         try:
             self.attempt(path, lambda: self.source.store.stat(path, 1, self.timeout_s))
@@ -95,6 +116,11 @@ def hidden(path: str, unique: str, suffix: str = TEMPORARY_SUFFIX) -> str:
     """A name beside `path` that no reader takes for a checkpoint, and that fits in 255 bytes."""
     folder, name = posixpath.split(path)
     return posixpath.join(folder, f".{name[:50]}.{unique}{suffix}")
+
+
+def name_behind(temporary: str) -> str | None:
+    """The name, cut to 50 characters, that a temporary file was to get. None for other files."""
+    return match[1] if (match := _TEMPORARY.fullmatch(temporary)) else None
 
 
 def already_exists(name: str) -> FileExistsError:
