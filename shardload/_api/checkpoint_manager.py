@@ -18,7 +18,7 @@ from shardload._runs.fallback import first_sound
 from shardload._runs.run_folder import RunFolder
 from shardload._runs.step_file import Header
 from shardload._runs.step_restoring import restore_step
-from shardload._runs.step_saving import PendingStep, checked_step, save_step
+from shardload._runs.step_saving import PendingStep, next_step, save_step
 from shardload._runs.training_state import TrainingState
 from shardload._storage.location import Location
 
@@ -171,15 +171,7 @@ class CheckpointManager:
 
     def _next(self, step: int) -> int:
         self._wait()
-        number, name = checked_step(step), self._folder.location.name
-        if number == self._last:
-            raise FileExistsError(f"{name} has step {number} already. Save each step only once.")
-        if self._last is not None and number < self._last:
-            raise ValueError(
-                f"{name}: this run is at step {self._last}, so it cannot save step {number}. Go on "
-                "after the step that restore() returns, or give a new folder to start again."
-            )
-        return number
+        return next_step(step, self._last, self._folder.location.name)
 
     def _wait(self, error: BaseException | None = None) -> None:
         if (pending := self._pending) is None:

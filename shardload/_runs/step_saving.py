@@ -68,6 +68,18 @@ def checked_step(step: Any) -> int:
     return number
 
 
+def next_step(step: Any, last: int | None, where: str) -> int:
+    """`step`, if it may follow the `last` that the run in `where` restored or saved."""
+    if (number := checked_step(step)) == last:
+        raise FileExistsError(f"{where} has step {number} already. Save each step only once.")
+    if last is not None and number < last:
+        raise ValueError(
+            f"{where}: this run is at step {last}, so it cannot save step {number}. Go on "
+            "after the step that restore() returns, or give a new folder to start again."
+        )
+    return number
+
+
 def save_step(
     held: TrainingState,
     location: Location,
