@@ -52,17 +52,16 @@ class DirectReader:
 
     def __init__(self, fd: int, stop: int, bounce_buffers: list[memoryview]) -> None:
         self._stop, self._bounce_buffers = stop + -stop % ALIGNMENT, bounce_buffers
-        try:
-            self._bounce = bounce_buffers.pop()
-        except IndexError:
-            self._bounce = huge_pages(_BLOCK_BYTES)
-        self._held = range(0)  # the bytes of the file that the buffer holds
+        self._ahead = memoryview(mmap.mmap(-1, _READ_AHEAD_BYTES, mmap.MAP_PRIVATE))
+        self._bounce: memoryview | None = None
+        self._holder, self._held = self._ahead, range(0)  # which bytes of the file it holds
         # The very file that `fd` is, whatever has happened to its name.
         self._fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
 
     def close(self) -> None:
         os.close(self._fd)
-        self._bounce_buffers.append(self._bounce)
+        if self._bounce:
+            self._bounce_buffers.append(self._bounce)
 
     def read(self, buffer: memoryview, position: int) -> int:
         """As `os.preadv`."""
@@ -75,19 +74,30 @@ class DirectReader:
             fits = size >= _LEAST_IN_PLACE and (_address(buffer) - position) % ALIGNMENT == 0
             if fits and not lead:
                 return self._read_in_place(buffer[: size - size % ALIGNMENT], position)
-            wanted = _READ_AHEAD_BYTES if fits or is_header else self._stop - first
-            self._held = range(first, first + _preadv(self._fd, [self._bounce[:wanted]], first))
+            self._holder = self._ahead if fits or is_header else self._block(self._stop - first)
+            self._held = range(first, first + _preadv(self._fd, [self._holder], first))
         count = max(0, min(len(buffer), self._held.stop - position))
         at = position - self._held.start
         if count > _READ_AHEAD_BYTES:  # lets other threads run
-            ctypes.memmove(_address(buffer), _address(self._bounce) + at, count)
+            ctypes.memmove(_address(buffer), _address(self._holder) + at, count)
         else:
-            buffer[:count] = self._bounce[at : at + count]
+            buffer[:count] = self._holder[at : at + count]
         return count
 
+    def _block(self, nbytes: int) -> memoryview:
+        """Taken at the first need, since its first byte costs a whole huge page."""
+        if nbytes <= _READ_AHEAD_BYTES:
+            return self._ahead[:nbytes]
+        if self._bounce is None:
+            try:
+                self._bounce = self._bounce_buffers.pop()
+            except IndexError:
+                self._bounce = huge_pages(_BLOCK_BYTES)
+        return self._bounce[:nbytes]
+
     def _read_in_place(self, pages: memoryview, position: int) -> int:
-        count = _preadv(self._fd, [pages, self._bounce[:_READ_AHEAD_BYTES]], position)
-        self._held = range(position + len(pages), position + count)
+        count = _preadv(self._fd, [pages, self._ahead], position)
+        self._holder, self._held = self._ahead, range(position + len(pages), position + count)
         return min(count, len(pages))
 
 

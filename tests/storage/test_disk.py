@@ -103,6 +103,14 @@ def test_cold_bytes_go_straight_to_memory_that_is_in_step(cold, bytes_read):
     assert bytes_read.total() < 1.01 * len(DATA)
 
 
+@pytest.mark.parametrize(("shift", "pages"), [(0, 0), (64, 1)])
+def test_only_memory_that_is_out_of_step_costs_a_huge_page(shift, pages, cold, monkeypatch):
+    taken, real = [], direct_io.huge_pages
+    monkeypatch.setattr(direct_io, "huge_pages", lambda n: taken.append(n) or real(n))
+    read(cold, start=4160, shift=shift, sizes=lambda: 3 * MIB)
+    assert len(taken) == pages
+
+
 @pytest.mark.parametrize("size", [5000, 70_000, 300_000, 2 * MIB])
 def test_the_disk_is_read_in_large_blocks_whatever_is_asked_for(size, cold, monkeypatch):
     def preadv(fd, buffers, position):
