@@ -76,7 +76,7 @@ class Session(ExitStack):
         self._options, self._source, self._manifest = options, source, manifest
         self._devices, self._earlier_retries = set(devices), earlier_retries
         self._node = this_node()
-        self._before = source.bytes_read, source.requests, source.retries, source.bytes_from_cache
+        self._before = source.counts()
         self._pipeline: Pipeline | None = None
         self._exchange_s, self._began = 0.0, time.perf_counter()
         self._is_interrupted = False
@@ -205,7 +205,7 @@ class Session(ExitStack):
         assert pipeline is not None
         if not source.has_cache or not (spans := self._spans(requests)):
             return False
-        if source.requests > self._before[1] or not source.has_all(spans):
+        if source.counts(self._before).requests or not source.has_all(spans):
             pipeline.restore()
             return False
         found = tuning.Conditions(is_cached=source.is_in_page_cache(spans[len(spans) // 2]))
@@ -297,10 +297,10 @@ class Session(ExitStack):
             done, pending = wait(pending, MEETING_S, FIRST_EXCEPTION)
             for arrival in done:
                 arrival.result()
-            if self._pipeline and self._source.requests > self._before[1]:
+            counts = self._source.counts(self._before)
+            if self._pipeline and counts.requests:
                 self._pipeline.restore()  # the disk cache did not have it all, after all
-            nbytes = self._source.bytes_read - self._before[0]
-            tally = self._channel.vote(busy=bool(pending), nbytes=nbytes)
+            tally = self._channel.vote(busy=bool(pending), nbytes=counts.bytes_read)
             self.progress.update(tally.nbytes)
             if not tally.busy:
                 return [receipt for arrival in arrivals for receipt in arrival.result()]
@@ -308,21 +308,17 @@ class Session(ExitStack):
     def own_report(self, device: str) -> Report:
         """Of this rank alone. The others need not call it."""
         assert self._pipeline is not None
-        source, traces = self._source, self._pipeline.traces
-        nbytes, requests, retries, from_cache = self._before
+        traces = self._pipeline.traces
         own = RankReport(
             rank=self._channel.rank,
             node=self._node.node,
             device=device,
-            bytes_read=source.bytes_read - nbytes,
-            requests=source.requests - requests,
-            retries=source.retries - retries,
             seconds=time.perf_counter() - self._began,
             read_s=sum(trace.read_s for trace in traces),
             check_s=sum(trace.check_s for trace in traces),
             place_s=self._pipeline.placer.seconds,
             exchange_s=self._exchange_s,
-            bytes_from_cache=source.bytes_from_cache - from_cache,
+            **self._source.counts(self._before)._asdict(),
         )
         return self._report([(own, traces, self._ledger.findings)])
 

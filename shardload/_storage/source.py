@@ -4,11 +4,12 @@ import hashlib
 import itertools
 import logging
 import math
+import operator
 import random
 import time
 from collections.abc import Callable, Iterator
 from threading import Event, Lock
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from zlib_ng import zlib_ng
 
@@ -37,6 +38,13 @@ _EXTRA_BYTES = itertools.cycle(range(2, 512, 2))
 
 class Interrupted(Exception):
     """The load was abandoned; raised in its threads to end them."""
+
+
+class Counts(NamedTuple):
+    bytes_read: int = 0
+    bytes_from_cache: int = 0
+    requests: int = 0
+    retries: int = 0
 
 
 class Source:
@@ -171,6 +179,10 @@ class Source:
             self.bytes_from_cache += from_cache
             self.requests += requests
             self.retries += retries
+
+    def counts(self, since: Counts | None = None) -> Counts:
+        now = self.bytes_read, self.bytes_from_cache, self.requests, self.retries
+        return Counts(*map(operator.sub, now, since or Counts()))
 
     def note_pace(self, nbytes: int, seconds: float) -> None:
         if nbytes >= MIB // 16:
