@@ -163,6 +163,8 @@ def _folder(archive: Archive) -> bytes:
 def _description(builder: ManifestBuilder, archive: Archive, folder: bytes) -> list[ZipEntry]:
     """The pickle, then the small entries before the first tensor, which share its request."""
     pickled = archive.entries[folder + _PICKLE]
+    if pickled.method != DEFLATED:  # a size that is damaged is no reason to raise a limit
+        archive.require_readable(pickled)
     largest = max(pickled.nbytes, pickled.room_end - pickled.header)
     builder.allow_bytes(archive.name, "its pickle", largest, "max_pickle_bytes")
     leading: list[ZipEntry] = []
