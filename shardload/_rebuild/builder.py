@@ -36,6 +36,10 @@ class Builder:
         self._roots: list[Any] = []  # keeps the ids in `_made` from being reused
         self._handed_out: set[int] = set()
 
+    def substitute(self, node: Any, value: Any) -> None:
+        self._roots.append(node)
+        self._made[id(node)] = value
+
     @gc_paused()
     def build(self, node: Any) -> Any:
         self._roots.append(node)
