@@ -15,6 +15,7 @@ from shardload._base.errors import CorruptCheckpointError, MismatchError
 from shardload._distributed.channel import Channel
 from shardload._distributed.process_groups import channel_for
 from shardload._runs.fallback import first_sound
+from shardload._runs.lineage import Lineage
 from shardload._runs.run_folder import RunFolder
 from shardload._runs.step_file import Header
 from shardload._runs.step_restoring import restore_step
@@ -95,7 +96,7 @@ class CheckpointManager:
         """
         channel, folder = self._channel(), self._folder
         channel.together(self._wait)
-        self._last = None
+        self._last, folder.lineage = None, Lineage()
         if not (numbers := self._look(channel)):
             self._last = -1
             return None
@@ -114,8 +115,7 @@ class CheckpointManager:
         with channel.sharing_errors():  # a warning may be an error on some ranks
             header = first_sound(numbers, attempt, where=folder.location.name)
         folder.damaged.pop(header.step, None)
-        folder.ancestors = {**header.ancestors, header.id: header.step}
-        self._last = header.step
+        self._last, folder.lineage = header.step, Lineage(header)
         return header.step
 
     def save(self, step: int) -> None:
@@ -141,7 +141,7 @@ class CheckpointManager:
             number,
             group=self._group,
             config=self._config,
-            ancestors=dict(folder.ancestors),
+            ancestors=dict(folder.lineage.steps),
             before_upload=folder.before_upload,
             after_commit=folder.after_commit,
         )
@@ -167,7 +167,7 @@ class CheckpointManager:
                 )
 
         channel.together(require_same_folder)
-        return channel.from_leader(self._folder.begin)
+        return channel.from_leader(self._folder.candidates)
 
     def _next(self, step: int) -> int:
         self._wait()

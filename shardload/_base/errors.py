@@ -3,6 +3,8 @@
 import contextlib
 import traceback
 
+COPY_IT_AGAIN = "Copy it again from its origin, or use another checkpoint."
+
 
 class ShardloadError(Exception):
     """Base of every error that shardload raises about a checkpoint, a store or a world."""
@@ -50,9 +52,7 @@ def past_limit(name: str, what: str, setting: str, limit: int) -> LimitError:
 
 
 def damaged(name: str, cause: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError(
-        f"{name} is damaged: {cause}. Copy it again from its origin, or use another checkpoint."
-    )
+    return CorruptCheckpointError(f"{name} is damaged: {cause}. {COPY_IT_AGAIN}")
 
 
 def damaged_or_changed(name: str, cause: str) -> CorruptCheckpointError:

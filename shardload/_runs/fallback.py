@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from shardload._base.errors import CorruptCheckpointError
+from shardload._base.errors import COPY_IT_AGAIN, CorruptCheckpointError
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -21,14 +21,14 @@ def first_sound(candidates: Sequence[C], attempt: Callable[[C], T], *, where: st
         try:
             return attempt(candidate)
         except CorruptCheckpointError as error:
-            causes.append(str(error))
+            causes.append(str(error).partition(f" {COPY_IT_AGAIN}")[0])
         if len(causes) < len(candidates):
             warnings.warn(
                 f"Passing over a damaged checkpoint, for the one before it. {causes[-1]}",
                 stacklevel=3,
             )
     raise CorruptCheckpointError(
-        f"{where} has no sound checkpoint: {len(causes)} of {len(causes)} are damaged. Nothing was "
-        "removed. Put a sound one there, or give a new folder to start again. The model may be "
-        f"partly overwritten. The oldest: {causes[-1]}"
+        f"{where} has no sound checkpoint among its {len(causes)}. {causes[-1]} Nothing was "
+        "removed, and the model may be partly overwritten. Put a sound checkpoint there, or give "
+        "a new folder to start again."
     )

@@ -126,6 +126,11 @@ def _agreed(uri: str, own: Header, channel: Channel) -> Header:
 
 
 class _StepFile(TorchFile):
+    if_ranks_differ = (
+        "A restore gives those to all ranks. If they are shards, make them DTensors. To keep each "
+        "rank's, pass their object in rank_state=."
+    )
+
     def __init__(
         self, uri: str, obj: object, header: Header, before: Hook | None, after: Hook | None
     ) -> None:

@@ -66,8 +66,7 @@ class Catalog:
             names = sorted({contents.name_of(key) for key in self.differing})
             warnings.warn(
                 f"{uri}: the ranks have different values for {listed(names)}, and the lowest "
-                "rank's are saved. If they are shards, make them DTensors. To keep each rank's, "
-                "give them names of their own.",
+                f"rank's are saved. {contents.if_ranks_differ}",
                 stacklevel=1,
             )
 

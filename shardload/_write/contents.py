@@ -37,6 +37,11 @@ class Contents(ABC):
     and the shares have no blocks.
     """
 
+    # The advice in the warning that ranks have different values under one name.
+    if_ranks_differ = (
+        "If they are shards, make them DTensors. To keep each rank's, give them names of their own."
+    )
+
     def __init__(self, shares: dict[Key, Share], arriving: Arriving | None = None) -> None:
         self.shares, self.arriving = shares, arriving
 

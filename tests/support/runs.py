@@ -5,7 +5,6 @@ import random
 import numpy
 import torch
 from torch import nn
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardload
 
@@ -42,6 +41,8 @@ class Run:
     """Two of one `seed` train alike. After a restore, the seed must make no difference."""
 
     def __init__(self, seed=0, rank=0, wrap=lambda model: model, width=16, workers=0):
+        from torchdata.stateful_dataloader import StatefulDataLoader  # tests/gpu has only torch
+
         seed_all(seed)
         self.model = wrap(make_model(width))
         seed_all(seed * 1000 + rank + 1)
