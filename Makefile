@@ -24,7 +24,7 @@ FUZZ_TARGETS := zip deflated pickle legacy safetensors index dcp paddle paddle-j
 FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimizer ranks
 
 .PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-diffusers test-gpu gpu-wheels
-.PHONY: test-slow lint bench fuzz mutate chaos cache-chaos save-chaos save-layouts
+.PHONY: test-slow lint bench fuzz mutate chaos cache-chaos save-chaos save-layouts resume-chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -92,6 +92,9 @@ save-layouts: $(VENV)/.with-test
 
 save-chaos: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.saves $(ARGS)
+
+resume-chaos: $(VENV)/.with-test
+	$(BIN)/python -m fuzz.resume $(ARGS)
 
 cache-chaos: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.cache $(ARGS)
