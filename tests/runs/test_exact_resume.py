@@ -263,8 +263,9 @@ def test_a_model_is_saved_under_its_own_names(saver, loader, tmp_path):
         torch.optim.Adam(plain.parameters()).load_state_dict(saved["optimizers"][0])
         assert saved["model"]._metadata.keys() == plain.state_dict()._metadata.keys()
         restore(tmp_path, other, optimizer=others)
+        assert_same([*other.state_dict().values()], [*saved["model"].values()])
         take_step(other, others)
-    assert_same(*([*each.state_dict().values()] for each in (other, model)))
+    assert_same([*other.parameters()], [*model.parameters()])
     assert_same(others.state_dict(), optimizer.state_dict())
 
 

@@ -84,7 +84,7 @@ def test_two_jobs_neither_remove_nor_overwrite_each_others_steps(scheme, bucket)
     assert (first.steps(), len(caught)) == ([2, 3], 3)
     before = contents(bucket.folder)
     first.save(3)
-    with pytest.raises(FileExistsError, match="never overwritten. Another job"):
+    with pytest.raises(FileExistsError, match="Another job may be saving"):
         first.save(4)
     assert contents(bucket.folder) == before
 
