@@ -1,6 +1,7 @@
 """Settings and fixtures for tests/ and integration/."""
 
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,22 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 pytest.register_assert_rewrite("tests.support.compare")
+
+
+def _seed_torch(node):
+    """Each run then has the same tensors, whichever tests came before."""
+    import torch
+
+    torch.default_generator.manual_seed(zlib.crc32(node.nodeid.encode()))
+
+
+def pytest_collectstart(collector):
+    _seed_torch(collector)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    _seed_torch(item)
 
 
 @pytest.hookimpl(wrapper=True)
