@@ -68,9 +68,10 @@ def _load(seed, where, folder, cache_bytes, versions):
     assert any(all(torch.equal(got[name], state[name]) for name in names) for state in versions)
 
 
-def _damage(rng, folder):
+def _damage(seed, folder):
+    rng = random.Random(seed)  # the files vary from run to run, and the later troubles must not
     for path in caches.files(folder):
-        with contextlib.suppress(OSError):  # it may have been renamed or evicted
+        with contextlib.suppress(OSError, IndexError):  # it may have been renamed, evicted or cut
             if (size := path.stat().st_size) and rng.random() < 0.4:
                 if (how := rng.random()) < 0.6:
                     caches.flip(path, rng.randrange(size))
@@ -101,7 +102,7 @@ def run(seed, bucket, folder):
     for number in range(_ROUNDS + 1):
         trouble = rng.choice(_TROUBLES) if number < _ROUNDS else "nothing"
         if rng.random() < 0.3:
-            _damage(rng, folder)
+            _damage(rng.random(), folder)
         if rng.random() < 0.3:
             put(current := new_version())
         versions = [current, new_version()] if trouble == "replace" else [current]
@@ -120,7 +121,7 @@ def run(seed, bucket, folder):
             elif trouble == "replace":
                 put(current := versions[1])
             elif trouble == "damage":
-                _damage(rng, folder)
+                _damage(rng.random(), folder)
             elif trouble == "delete":
                 shutil.rmtree(folder, ignore_errors=True)
             pause.is_over.set()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import warnings
 from unittest import mock
 
@@ -94,11 +95,11 @@ def save_with_a_signal(path, number, victim):
     write = Sink.write
 
     def signalled(sink, *arguments):
-        if dist.get_rank() == victim and not sent:
-            sent.append(os.kill(os.getpid(), number))
+        if dist.get_rank() == victim and once.acquire(blocking=False):
+            os.kill(os.getpid(), number)
         return write(sink, *arguments)
 
-    sent, whole = [], torch.ones(400, 400)
+    once, whole = threading.Lock(), torch.ones(400, 400)
     with mock.patch.object(Sink, "write", signalled):
         try:
             shard = saved_layouts.by_rows(whole, 4, dist.get_rank(), dim=1)

@@ -34,6 +34,12 @@ SIZE = 4 * MIB
 NAMES = ["m.pt", "m.safetensors"]
 
 
+@pytest.fixture(autouse=True)
+def patient_with_others(monkeypatch):
+    """On a busy machine, a downloader may pause for long without having been stopped."""
+    monkeypatch.setattr("shardload._storage.cache.source._PATIENCE_S", 30)
+
+
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "cache"
@@ -415,8 +421,9 @@ def test_a_downloader_that_is_killed_or_stopped_holds_nobody_up(fate, bucket, pu
 
 def test_what_a_killed_load_left_is_never_read(bucket, put, load):
     put()
-    with held_up(bucket, load):
-        pass
+    with held_up(bucket, load) as (process, _):
+        process.kill()
+        process.join()
     assert load(scheme="http")[1] >= SIZE
 
 
@@ -431,7 +438,7 @@ def test_the_folder_may_be_deleted_under_a_load(bucket, put, load, folder):
     config = patient(cache_dir=folder, stream_bytes=MIB)
     tensors = shardload.stream(**bucket.at("m.pt"), config=config)
     first = next(tensors)
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # the stream may be adding files
     assert_same(dict([first, *tensors]), STATE)
 
 
@@ -492,7 +499,8 @@ def test_it_stays_under_its_limit_and_evicts_the_least_recently_used(put, load, 
 
 def test_a_checkpoint_larger_than_the_cache_keeps_a_part(put, load, folder):
     put()
-    settings = {"cache_bytes": SIZE // 2, "chunk_bytes": MIB // 4}
+    # One thread, since what another has just written may be counted twice for a moment.
+    settings = {"cache_bytes": SIZE // 2, "chunk_bytes": MIB // 4, "concurrency": 1}
     served = [load(settings=settings)[1] for _ in range(3)]
     assert SIZE / 4 < caches.disk_bytes(folder) <= SIZE / 2
     assert max(served[1:]) < SIZE * 3 / 4

@@ -171,8 +171,9 @@ def test_every_request_is_retried(place, transport):
 @on("s3", "gs")
 def test_a_stalled_part_is_sent_again_or_interrupted(place):
     place.bucket.writes.fail("part", "stall")
-    with place.sink(timeout_s=0.5) as sink:
-        sink.put("x", b"data")
+    with place.sink() as sink, place.sink(timeout_s=0.5) as impatient:
+        upload = sink.begin("x", 4)
+        sink.commit(upload, write_all(impatient, upload, b"data"))
     with place.sink(timeout_s=600) as sink, pytest.raises(Interrupted):
         place.bucket.writes.fault = lambda r: (
             r.operation == "part" and (sink.interrupt() or "stall")

@@ -47,7 +47,8 @@ def encoded(digest):
 class BucketHandler(WritingHandler, Handler):
     def route(self, path, query):
         self.query, self.flip_at = query, None
-        if not (self.server.intercept and self.server.intercept(self)):
+        intercept = self.server.intercept  # another request may clear it
+        if not (intercept and intercept(self)):
             self.answer(path, query)
 
     def answer(self, path, query):

@@ -1,6 +1,7 @@
 """A disk cache's files, and loads in forked processes that share it."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import re
@@ -38,7 +39,12 @@ def flip(path, offset):
 @contextlib.contextmanager
 def forked(function, *arguments):
     """Its exit code is 0 if it returned. It is killed on the way out."""
-    (process := _forking.Process(target=function, args=arguments)).start()
+
+    def run():
+        gc.freeze()  # a collection of the parent's heap would look like a stopped process
+        function(*arguments)
+
+    (process := _forking.Process(target=run)).start()
     try:
         yield process
     finally:

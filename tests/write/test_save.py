@@ -134,12 +134,12 @@ def test_a_save_leaves_no_thread_and_keeps_no_tensor(tmp_path):
     storage = weakref.ref(tensor.untyped_storage())
     shardload.save({"w": tensor}, tmp_path / "a.pt", config=TINY)
     tensor.resize_(2000)  # its storage has not been made fixed
-    del tensor
-    gc.collect()
-    assert storage() is None
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+    del tensor
+    gc.collect()
+    assert storage() is None
 
 
 def test_crcs_find_their_places_past_4_gib(tmp_path):
