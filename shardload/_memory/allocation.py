@@ -58,7 +58,7 @@ class Allocation:
                 self._misses[index] = key
         new = [index for index in range(len(devices)) if index not in known]
         targets, places = [demand.targets[i] for i in new], [devices[i] for i in new]
-        is_on_disk = manifest.store.is_local or manifest.store.has_cache
+        is_on_disk = manifest.store.involves_a_disk
         offsets = _page_offsets(manifest, demand) if is_on_disk and not resizable else {}
         made = allocator.allocate(
             manifest.uri,

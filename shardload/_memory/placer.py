@@ -40,11 +40,13 @@ class _Placement(NamedTuple):
 class Placer:
     """One thread places for all readers: torch gives each thread its own pool of helpers."""
 
-    def __init__(self, devices: Iterable[torch.device], staging_bytes: int) -> None:
+    def __init__(
+        self, devices: Iterable[torch.device], staging_bytes: int, *, for_disk: bool
+    ) -> None:
         self._queues = {device: queues.queue_for(device) for device in devices}
         self.pinned_for = next((q.device for q in self._queues.values() if q.pins), None)
         self.has_host_targets = any(q.is_host for q in self._queues.values())
-        self.ring = Ring(staging_bytes, self.pinned_for)
+        self.ring = Ring(staging_bytes, self.pinned_for, is_huge=for_disk)
         self.seconds = 0.0
         self._inbox: queue.SimpleQueue[_Placement | None] = queue.SimpleQueue()
         self._in_flight: deque[tuple[_Placement, list[queues.Fence]]] = deque()

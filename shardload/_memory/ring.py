@@ -20,8 +20,10 @@ class Buffer(NamedTuple):
     memory: memoryview
 
     @classmethod
-    def of_size(cls, nbytes: int, pinned_for: torch.device | None = None) -> "Buffer":
-        if pinned_for is None and is_worth_one(nbytes):
+    def of_size(
+        cls, nbytes: int, pinned_for: torch.device | None = None, is_huge: bool = True
+    ) -> "Buffer":
+        if pinned_for is None and is_huge and is_worth_one(nbytes):
             tensor = torch.frombuffer(huge_pages(nbytes), dtype=torch.uint8)
         elif pinned_for is None:
             tensor = torch.empty(nbytes, dtype=torch.uint8, device=CPU)
@@ -32,10 +34,13 @@ class Buffer(NamedTuple):
 
 
 class Ring:
-    def __init__(self, nbytes: int, pinned_for: torch.device | None) -> None:
+    """`is_huge` suits a disk, but a few bytes in a buffer then take a whole huge page."""
+
+    def __init__(self, nbytes: int, pinned_for: torch.device | None, is_huge: bool = True) -> None:
         # A power of two, because the pinned allocator rounds up to one.
         self.buffer_bytes = min(_BUFFER_BYTES, 1 << (nbytes // 4).bit_length() - 1)
         self._unmade, self._pinned_for = nbytes // self.buffer_bytes, pinned_for
+        self._is_huge = is_huge
         self._free: list[Buffer] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -48,7 +53,7 @@ class Ring:
             if self._free:
                 return self._free.pop()  # the one used last is still in cache
             self._unmade -= 1
-        return Buffer.of_size(self.buffer_bytes, self._pinned_for)
+        return Buffer.of_size(self.buffer_bytes, self._pinned_for, self._is_huge)
 
     def give_back(self, buffer: Buffer) -> None:
         with self._changed:

@@ -24,14 +24,19 @@ class Pipeline:
     """Reads run in the order of `submit`, whatever the calling thread does. Always `close`."""
 
     def __init__(
-        self, context: ReadContext, devices: Iterable[torch.device], pool: ThreadPool
+        self,
+        context: ReadContext,
+        devices: Iterable[torch.device],
+        pool: ThreadPool,
+        *,
+        for_disk: bool,
     ) -> None:
         self._context = context
         self._concurrency = pool.limit
         self._pending: set[Future[Any]] = set()
         self._scanning: ThreadPool | None = None
         self._lanes: Lanes | None = None
-        self.placer = Placer(devices, context.source.config.staging_bytes)
+        self.placer = Placer(devices, context.source.config.staging_bytes, for_disk=for_disk)
         self.traces: list[ReadTrace] = []
         self._pool = pool
 

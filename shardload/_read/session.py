@@ -119,7 +119,8 @@ class Session(ExitStack):
             source, manifest.files, manifest.records, checksum, stored, is_cold=is_cached is False
         )
         readers = source.take_readers(self._threads(self._conditions))
-        self._pipeline = Pipeline(context, self._devices, readers)
+        for_disk = manifest.store.involves_a_disk
+        self._pipeline = Pipeline(context, self._devices, readers, for_disk=for_disk)
         self.callback(self._pipeline.close)
 
     def _expect(self, nbytes: int) -> None:

@@ -80,6 +80,10 @@ class StoreTraits(NamedTuple):
     latency_s: float
     has_cache: bool = False  # on each node's disk
 
+    @property
+    def involves_a_disk(self) -> bool:
+        return self.is_local or self.has_cache
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class TensorInfo:

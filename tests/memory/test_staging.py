@@ -45,14 +45,25 @@ def test_small_records_share_one_copy(staged):
 def test_host_memory_is_bounded_by_the_ring(options, staged, monkeypatch):
     sizes, make = [], ring.Buffer.of_size
 
-    def counted(nbytes, pinned_for):
+    def counted(nbytes, *how):
         sizes.append(nbytes)
-        return make(nbytes, pinned_for)
+        return make(nbytes, *how)
 
     monkeypatch.setattr(ring.Buffer, "of_size", counted)
     config = shardload.Config(staging_bytes="1MiB", concurrency=16, chunk_bytes="1MiB")
     assert shardload.load(io.BytesIO(save(torch.ones(8 << 20))), config=config, **options).all()
     assert 0 < sum(sizes) <= 1 << 20
+
+
+def test_small_records_take_huge_pages_only_from_a_disk(bucket, monkeypatch):
+    taken, real = [], ring.huge_pages
+    monkeypatch.setattr(ring, "huge_pages", lambda n: taken.append(n) or real(n))
+    monkeypatch.setattr(ring, "is_worth_one", lambda _: True)
+    path = bucket.put("small.pt", saved := [torch.rand(1000) for _ in range(300)])
+    assert_same(shardload.load(**bucket.at("small.pt")), saved)
+    assert not taken
+    assert_same(shardload.load(path), saved)
+    assert taken
 
 
 def test_the_cpu_needs_no_copy(monkeypatch):
