@@ -45,6 +45,9 @@ def what_it_is(name: str, head: bytes) -> ShardloadError:
         return damaged(name, f"it is truncated to {len(head)} bytes")
     if found := _kind_of(head):
         return UnsupportedFormatError(f"{name} is {found[1]}, not a checkpoint. {found[2]}")
+    named = int.from_bytes(head[26:28], "little")  # where a zip's first header has that length
+    if head[30 : 30 + named].endswith(b"/data.pkl"):
+        return damaged(name, f"it is a torch.save zip, but starts with {head[:4]!r}")
     return UnsupportedFormatError(
         f"{name} is not a checkpoint: it starts with {head[:16]!r}. Pass a torch.save, "
         "safetensors or Paddle file, or the folder of a sharded checkpoint."

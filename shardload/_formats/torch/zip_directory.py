@@ -20,6 +20,7 @@ _LOCATOR = struct.Struct("<4sLQL")
 _END_64 = struct.Struct("<4sQ2H2L4Q")
 _ENTRY = struct.Struct("<4s4x2H4x3L3H8xL")
 _LOCAL = struct.Struct("<4s22x2H")
+_HOW_STORED = struct.Struct("<6x2H")
 _LENGTHS = struct.Struct("<2H")
 _OVERFLOW = 0xFFFFFFFF
 _ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
@@ -107,6 +108,13 @@ class Archive:
         return entries
 
     def require_readable(self, entry: ZipEntry) -> None:
+        if entry.flags & _ENCRYPTED or entry.method not in (STORED, DEFLATED):
+            # The directory has no checksum, but the local header has both again.
+            flags, method = _HOW_STORED.unpack(
+                self._read(entry.header, entry.header + _HOW_STORED.size)
+            )
+            if (flags & _ENCRYPTED, method) != (entry.flags & _ENCRYPTED, entry.method):
+                raise self._contradiction(entry)
         if entry.flags & _ENCRYPTED:
             raise UnsupportedFormatError(f"{self.name} is an encrypted zip. Decrypt it first.")
         if entry.method not in (STORED, DEFLATED):
@@ -157,8 +165,11 @@ class Archive:
             or (named, header[_LOCAL.size :]) != (len(entry.name), entry.name)
             or at + entry.stored_bytes > entry.room_end
         ):
-            raise damaged(self.name, f"the header of {shown(entry.name)} contradicts the directory")
+            raise self._contradiction(entry)
         return at
+
+    def _contradiction(self, entry: ZipEntry) -> Exception:
+        return damaged(self.name, f"the header of {shown(entry.name)} contradicts the directory")
 
     def prefetch(self, entries: list[ZipEntry]) -> None:
         self.cached.prefetch((self.start + e.header, self.start + e.room_end) for e in entries)
