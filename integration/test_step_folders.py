@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import shardload
-from tests.support import step_folders
+from tests.support import kills, step_folders
 from tests.support.compare import assert_same
 
 pytestmark = pytest.mark.xdist_group("step-folders")
 
 ACCELERATE = "checkpoints/checkpoint_1"
 LIGHTNING = "epoch=0-step=2.ckpt"
+LATEST = "shardload.latest gives"
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +45,14 @@ def test_a_step_gives_its_weights(run, step, key, root):
 @pytest.mark.parametrize(
     ("folder", "advice"),
     [
-        ("trainer", "the last by number is 'checkpoint-2'"),
-        ("trainer-fsdp", "the last by number is 'checkpoint-2'"),
+        ("trainer", LATEST),
+        ("trainer-fsdp", LATEST),
         ("trainer-fsdp/checkpoint-2", "the weights are in 'pytorch_model_fsdp_0'"),
         (f"accelerate-fsdp/{ACCELERATE}", "the weights are in 'pytorch_model_fsdp_0'"),
-        ("accelerate/checkpoints", "the last by number is 'checkpoint_1'"),
-        ("lightning", f"several checkpoints: 'epoch=0-step=1.ckpt', '{LIGHTNING}'"),
-        ("lightning-sharded", f"the last by number is '{LIGHTNING}'"),
-        ("verl", "the last by number is 'global_step_2'"),
+        ("accelerate/checkpoints", LATEST),
+        ("lightning", f"several checkpoints: 'epoch=0-step=1.ckpt', '{LIGHTNING}'.*{LATEST}"),
+        ("lightning-sharded", LATEST),
+        ("verl", LATEST),
         ("verl/global_step_2", "the folders 'actor'.*'data.pt' holds no weights"),
     ],
 )
@@ -61,19 +62,25 @@ def test_a_folder_above_the_weights_lists_the_candidates(folder, advice, root):
 
 
 @pytest.mark.parametrize(
-    ("run", "unwritten", "finished"),
+    ("run", "older", "newer"),
     [
-        ("trainer", "checkpoint-2/trainer_state.json", "checkpoint-1"),
-        ("trainer-fsdp", "checkpoint-2/optimizer_0/.metadata", "checkpoint-1"),
-        ("accelerate/checkpoints", "checkpoint_1/model.safetensors", "checkpoint_0"),
-        ("lightning-sharded", f"{LIGHTNING}/.metadata", "epoch=0-step=1.ckpt"),
-        ("verl", "global_step_2/actor/model_world_size_2_rank_1.pt", "global_step_1"),
+        ("trainer", "checkpoint-1", "checkpoint-2"),
+        ("trainer-fsdp", "checkpoint-1", "checkpoint-2"),
+        *(
+            (f"accelerate{kind}", "checkpoints/checkpoint_0", ACCELERATE)
+            for kind in ("", "-bin", "-fsdp", "-fsdp-full")
+        ),
+        ("dcp", "step-9", "step-10"),
+        ("lightning", "epoch=0-step=1.ckpt", LIGHTNING),
+        ("lightning-sharded", "epoch=0-step=1.ckpt", LIGHTNING),
+        ("verl", "global_step_1", "global_step_2"),
     ],
 )
-def test_an_unfinished_step_is_not_recommended(run, unwritten, finished, root, tmp_path):
-    (shutil.copytree(root / run, tmp_path / "run") / unwritten).unlink()
-    with pytest.raises(shardload.UnsupportedFormatError, match=f"is complete is '{finished}'"):
-        shardload.load(tmp_path / "run")
+def test_latest_is_the_step_before_one_that_was_killed(run, older, newer, root, tmp_path):
+    # Lightning's one file appears by a rename.
+    assert kills.check_every_moment(root, run, older, newer) or run == "lightning"
+    unread = ["config.json", "fsdp_config.json", "training_args.bin"]
+    kills.check_every_cut(shutil.copytree(root / run, tmp_path / "run"), older, newer, unread)
 
 
 def test_no_step_stands_for_what_is_left_without_its_weights(root, tmp_path):

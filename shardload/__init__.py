@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardload._api.diff import DiffResult, TensorDiff, diff
     from shardload._api.export import ExportResult, export
     from shardload._api.inspect import inspect, plan
+    from shardload._api.latest import latest
     from shardload._api.load import load
     from shardload._api.load_distributed import load_distributed
     from shardload._api.load_into import load_into
@@ -70,6 +71,7 @@ __all__ = [
     "diff",
     "export",
     "inspect",
+    "latest",
     "load",
     "load_distributed",
     "load_into",
@@ -103,6 +105,7 @@ _HOMES = {
     "diff": "_api.diff",
     "export": "_api.export",
     "inspect": "_api.inspect",
+    "latest": "_api.latest",
     "load": "_api.load",
     "load_distributed": "_api.load_distributed",
     "load_into": "_api.load_into",

@@ -7,7 +7,7 @@ import torch
 
 import shardload
 from hosts.deepspeed import trainers
-from tests.support import step_folders
+from tests.support import kills, step_folders
 from tests.support.compare import assert_same
 
 ACCELERATE = "checkpoints/checkpoint_1"
@@ -44,8 +44,21 @@ def test_an_unfinished_step_is_neither_loaded_nor_recommended(stage, root, tmp_p
         path.unlink()
     with pytest.raises(shardload.ShardloadError, match=r"lacks|other files are missing"):
         shardload.load(run / "checkpoint_1")
-    with pytest.raises(shardload.UnsupportedFormatError, match="is complete is 'checkpoint_0'"):
-        shardload.load(run)
+    assert shardload.latest(run) == str(run / "checkpoint_0")
+
+
+@pytest.mark.parametrize(
+    ("run", "older", "newer", "marks"),
+    [
+        *((f"alone-stage{n}", "global_step1", "global_step2", ["latest"]) for n in (0, 2, 3)),
+        *((f"trainer-stage{n}", "checkpoint-1", "checkpoint-2", []) for n in (2, 3)),
+        *((f"accelerate-stage{n}", "checkpoints/checkpoint_0", ACCELERATE, []) for n in (0, 2, 3)),
+    ],
+)
+def test_latest_is_the_step_before_one_that_was_killed(run, older, newer, marks, root, tmp_path):
+    assert kills.check_every_moment(root, run, older, newer, marks)
+    copy = shutil.copytree(root / run, tmp_path / "run")
+    kills.check_every_cut(copy, older, newer, unread=["zero_to_fp32.py", "training_args.bin"])
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -12,7 +12,7 @@ from pathlib import Path
 import accelerate
 import torch
 
-from tests.support import step_folders
+from tests.support import kills, step_folders
 
 
 def _config(stage):
@@ -27,12 +27,28 @@ def _save_reference(run, model):
         step_folders.save_reference(run, model.state_dict())
 
 
+def _deepspeed_alone(run, stage):
+    import deepspeed
+
+    model = step_folders.Network()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=_config(stage))[0]
+    for row in step_folders.ROWS[:2]:
+        engine.backward(engine(row["x"])["loss"])
+        engine.step()
+        engine.save_checkpoint(run)
+    engine.destroy()
+
+
 def _rank(rank, root):
     import deepspeed
 
     warnings.simplefilter("ignore")
+    kills.watch(root)
     step_folders.join_group(rank, root)
     deepspeed.init_distributed("gloo")
+    for stage in (0, 2, 3):
+        _deepspeed_alone(root / f"alone-stage{stage}", stage)
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     for stage in (0, 2, 3):
         run = root / f"accelerate-stage{stage}"

@@ -28,14 +28,17 @@ app = typer.Typer(
 
 
 @contextmanager
-def _plain_errors(as_json: bool, exit_code: int = 1) -> Iterator[None]:
+def _plain_errors(
+    as_json: bool, exit_code: int = 1, more: dict[str, Any] | None = None
+) -> Iterator[None]:
+    """`more` joins an error's JSON."""
     try:
         yield
     except (shardload.ShardloadError, OSError, ImportError) as error:
         tensors = getattr(error, "tensors", ())
         if as_json:
-            kind = type(error).__name__
-            _print_json({"error": kind, "message": str(error), "damaged_tensors": list(tensors)})
+            described = {"error": type(error).__name__, "message": str(error)}
+            _print_json({**described, "damaged_tensors": list(tensors), **(more or {})})
         lines = [f"error: {error}", *(f"damaged: {name}" for name in tensors)]
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         raise typer.Exit(exit_code) from None
@@ -82,21 +85,29 @@ def _dtype(name: arg.FloatName | None) -> Any:
 @app.command()
 def inspect(
     uri: arg.Uri,
-    everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every tensor, and check every step.")
+    ] = False,
     as_json: arg.Json = False,
     config: arg.ConfigFile = None,
     storage: arg.Storage = None,
 ) -> None:
-    """Show a checkpoint's format and tensors, without reading their data."""
+    """Show a checkpoint's format and tensors, or a run's steps, without reading their data."""
     source = _source(config, storage)
-    with _plain_errors(as_json):
-        from shardload._cli import contents
+    described: dict[str, Any] = {}
+    with _plain_errors(as_json, more=described):
+        from shardload._cli import contents, steps
 
-        described = contents.describe(shardload.inspect(uri, weights_only=False, **source))
+        manifest, run = steps.inspect(uri, everything=everything, **source)
+        described |= (contents.describe(manifest) if manifest else {}) | run.described
+        if not as_json and manifest:
+            contents.show(described, everything=everything)
+        if not as_json and run.described:
+            steps.show(run.described)
+        if run.error and not manifest:
+            raise run.error
         if as_json:
             _print_json(described)
-        else:
-            contents.show(described, everything=everything)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """What a folder holds, as far as its store will say."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardload._formats.manifest_builder import ManifestBuilder
@@ -37,6 +38,13 @@ class Listing:
     # False where the folder cannot be listed. `files` then has one well-known name at most.
     is_complete: bool
 
+    @classmethod
+    def of_names(cls, path: str, name: str, names: Iterable[str]) -> "Listing":
+        """Among `names`, those of subfolders end in "/"."""
+        names = sorted(names, key=in_natural_order)
+        files = [each for each in names if not each.endswith("/")]
+        return cls(path, name, files, [each[:-1] for each in names if each.endswith("/")], True)
+
 
 def of(builder: ManifestBuilder, path: str) -> Listing | None:
     """None if there is no such folder."""
@@ -48,10 +56,7 @@ def of(builder: ManifestBuilder, path: str) -> Listing | None:
     except PermissionError:  # reading need not include the right to list
         names = None
     if names is not None:
-        names = sorted(names, key=in_natural_order)
-        files = [name for name in names if not name.endswith("/")]
-        folders = [name[:-1] for name in names if name.endswith("/")]
-        return Listing(path, store.name(path), files, folders, True)
+        return Listing.of_names(path, store.name(path), names)
     if not looks_like_a_file(store.split(path)[1]):
         for name in _PROBED:
             if builder.exists(store.join(path, name)):

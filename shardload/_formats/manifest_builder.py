@@ -77,7 +77,7 @@ class ManifestBuilder:
 
     def open_all(self, paths: list[str], head_bytes: int = PROBE_BYTES) -> list[CachedFile]:
         """Add files to the manifest, which pins their versions for the load."""
-        cached_files = self._peek_all(paths, head_bytes)
+        cached_files = self.peek_all(paths, head_bytes)
         for cached in cached_files:
             if cached.index < 0:
                 cached.index = len(self.files)
@@ -86,9 +86,9 @@ class ManifestBuilder:
 
     def peek(self, path: str) -> CachedFile:
         """A file that is read now, but is no part of the manifest."""
-        return self._peek_all([path], PROBE_BYTES)[0]
+        return self.peek_all([path])[0]
 
-    def _peek_all(self, paths: list[str], head_bytes: int) -> list[CachedFile]:
+    def peek_all(self, paths: list[str], head_bytes: int = PROBE_BYTES) -> list[CachedFile]:
         source, fresh = self.source, self.reading.fresh
 
         def stat(path: str) -> None:

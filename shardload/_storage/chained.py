@@ -1,6 +1,7 @@
 """fsspec's chains, such as `zip://model.pt::s3://bucket/all.zip`, and the layers that they make."""
 
 import logging
+import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,9 +23,7 @@ def without_caches(uri: str, options: Mapping[str, Any]) -> tuple[str, dict[str,
     """
     links = uri.split("::")
     protocols = [link.partition("://")[0] for link in links]
-    # In a URI with one "://" and no cache before it, "::" is part of a key or of an address.
-    is_chain = protocols[0] in _CACHES or uri.count("://") > 1
-    if not is_chain or not (caches := _CACHES.intersection(protocols[:-1])):
+    if not _is_chain(uri, protocols) or not (caches := _CACHES.intersection(protocols[:-1])):
         return uri, dict(options)
     log.warning("%s:: is passed over, and the store is read directly", ":: and ".join(caches))
     kept = [link for link in links if link.partition("://")[0] not in caches]
@@ -35,6 +34,22 @@ def without_caches(uri: str, options: Mapping[str, Any]) -> tuple[str, dict[str,
     }
     first = left.pop(kept[0].partition("://")[0], {})
     return "::".join(kept), {**first, **left}
+
+
+def joined(uri: str, name: str) -> str:
+    """`name` inside the folder `uri`, with every link of a chain kept."""
+    links = uri.split("::")
+    protocols = [link.partition("://")[0] for link in links]
+    if not _is_chain(uri, protocols):
+        return posixpath.join(uri, name)
+    at = next((at for at, protocol in enumerate(protocols) if protocol not in _CACHES), -1)
+    links[at] = posixpath.join(links[at], name)
+    return "::".join(links)
+
+
+def _is_chain(uri: str, protocols: list[str]) -> bool:
+    # In a URI with one "://" and no cache before it, "::" is part of a key or of an address.
+    return protocols[0] in _CACHES or uri.count("://") > 1
 
 
 def layers(fs: Any) -> Iterator[Any]:

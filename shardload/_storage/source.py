@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 
 from shardload._base.checksums import CRCS, Crc
 from shardload._base.config import MIB, Config
-from shardload._base.errors import IncompleteLoadError, ShardloadError
+from shardload._base.errors import IncompleteLoadError, ShardloadError, UnsupportedFormatError
 from shardload._storage.location import Location
 from shardload._storage.store import Body, NoChecksum, Stalled, Transient, changed
 from shardload._types.checksum import StoredChecksum
@@ -112,6 +112,20 @@ class Source:
 
     def names_in(self, folder: str) -> list[str] | None:
         return self.attempt(self.store.name(folder), lambda _: self.store.names_in(folder))
+
+    def files_under(self, folder: str) -> list[str]:
+        files = self.attempt(self.store.name(folder), lambda _: self.store.files_under(folder))
+        if files is None:
+            raise self.cannot_list(folder)
+        return files
+
+    def cannot_list(self, folder: str) -> UnsupportedFormatError:
+        return UnsupportedFormatError(
+            f"{self.store.name(folder)} cannot be listed. Pass a path, or a bucket's URI."
+        )
+
+    def require_bucket(self, path: str) -> None:
+        self.attempt(self.store.name(path), lambda _: self.store.require_bucket(path))
 
     def confirm(self, file: File) -> None:
         self.attempt(file.name, lambda _: self.store.confirm(file))

@@ -122,6 +122,9 @@ class Store(ABC):
                     (folders if name.endswith("/") else files).append(below + name)
         return files
 
+    def require_bucket(self, path: str) -> None:  # noqa: B027 - most stores have none
+        """Raises if the bucket of `path` does not exist, which `names_in` takes for no folder."""
+
     def join(self, folder: str, name: str) -> str:
         return posixpath.join(folder, name)
 
@@ -175,6 +178,10 @@ def require_version(file: File, versions: Mapping[str, str] | None) -> None:
 
 def not_found(name: str) -> FileNotFoundError:
     return FileNotFoundError(f"{name} does not exist. Check the path.")
+
+
+def no_bucket(name: str) -> FileNotFoundError:
+    return FileNotFoundError(f"{name}: its bucket does not exist. Check the URI and the endpoint.")
 
 
 def denied(name: str, cause: str) -> PermissionError:

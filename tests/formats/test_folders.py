@@ -61,7 +61,7 @@ def test_a_folder_that_is_not_one_checkpoint(names, cause, tmp_path):
 def test_a_folder_of_steps_names_them(scheme, bucket):
     for step in (500, 1000):
         samples.write("safetensors", bucket.folder / "run" / f"checkpoint-{step}")
-    cause = "'checkpoint-500', 'checkpoint-1000'.*the last by number is 'checkpoint-1000'"
+    cause = "'checkpoint-500', 'checkpoint-1000'.*shardload.latest gives"
     with pytest.raises(shardload.UnsupportedFormatError, match=cause):
         shardload.load(**bucket.at("run", scheme))
 

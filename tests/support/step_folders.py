@@ -13,11 +13,14 @@ import accelerate
 import lightning
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+
+from tests.support import kills
 
 ROWS = [{"x": row} for row in torch.linspace(-1, 1, 16 * 6).view(16, 6)]
 
@@ -151,6 +154,12 @@ def _verl(run):
     save_reference(run, model.state_dict())
 
 
+def _dcp(run):
+    model = fully_shard(Network(), mesh=init_device_mesh("cpu", (2,)))
+    for step in (9, 10):
+        dcp.save(model.state_dict(), checkpoint_id=run / f"step-{step}")
+
+
 def join_group(rank, root):
     """As one of two ranks under torchrun."""
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "TORCHELASTIC_RUN_ID": "test"}
@@ -165,6 +174,7 @@ def join_group(rank, root):
 
 def _rank(rank, root):
     warnings.simplefilter("ignore")
+    kills.watch(root)
     if rank == 0:
         model = train_with_trainer(root / "trainer", use_cpu=True)
         save_reference(root / "trainer", model.state_dict())
@@ -178,6 +188,7 @@ def _rank(rank, root):
     sharded = lightning.pytorch.strategies.ModelParallelStrategy(2, 1)
     _lightning(root / "lightning-sharded", sharded)
     _verl(root / "verl")
+    _dcp(root / "dcp")
     _accelerate_fsdp(root / "accelerate-fsdp", "SHARDED_STATE_DICT")
     _accelerate_fsdp(root / "accelerate-fsdp-full", "FULL_STATE_DICT")
     fsdp = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}

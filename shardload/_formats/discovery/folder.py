@@ -113,15 +113,19 @@ def has_latest(builder: ManifestBuilder, folder: Listing) -> bool:
     return not (single_file.matches(head) or metadata.matches(head) or head.startswith(b"{"))
 
 
-def named_by(builder: ManifestBuilder, latest: CachedFile) -> Listing:
-    """The step's folder whose name DeepSpeed wrote into `latest`."""
+def name_in(latest: CachedFile) -> str:
+    """That of a step's folder, which DeepSpeed wrote into `latest`."""
     text = latest.read(0, min(latest.size, KIB)).decode("utf-8-sig", "replace").strip()
     if not text or not text.isprintable() or "\N{REPLACEMENT CHARACTER}" in text or len(text) > 255:
         raise damaged(latest.name, "it should hold a folder's name, as one line of UTF-8")
-    step = shard_files.relative_path(latest.name, text)
+    return shard_files.relative_path(latest.name, text)
+
+
+def named_by(builder: ManifestBuilder, latest: CachedFile) -> Listing:
+    step = name_in(latest)
     if (found := listing.of(builder, builder.beside(latest, step))) is None:
         raise UnsupportedFormatError(
-            f"{latest.name} names the folder {quoted(text)}, which is not beside it. "
+            f"{latest.name} names the folder {quoted(step)}, which is not beside it. "
             "Copy that folder too, or pass another step's folder."
         )
     return found

@@ -1,5 +1,6 @@
 """Says why a folder stands for no checkpoint, and what could be passed instead."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +17,8 @@ from shardload._formats.manifest_builder import ManifestBuilder
 Opener = Callable[[ManifestBuilder, Listing, dict[str, str]], Any]
 
 _NAME_ONE = "Name one in the URI or, for a Ray Train checkpoint, with filename="
-_TEMPORARY = re.compile(r"(?i)(^|[._-])(te?mp|partial|incomplete)([._-]|$)")
-_MOST_STEPS_TRIED = 3
-_MOST_PARTS = 8
+_USE_LATEST = " If this is a run's folder, shardload.latest gives its newest complete step."
+_MAY_LEAD_TO_STEPS = re.compile(r"[0-9]|checkpoint|lightning_logs|last\.ckpt")
 
 
 def no_choice(
@@ -40,12 +40,20 @@ def no_choice(
         problem, advice = f"{count}: {listed(weights)}{also}", _NAME_ONE
     elif folders:
         problem = f"no checkpoint of its own, but with the folders {listed(folders)}"
-        advice = f"Pass the one that holds the checkpoint{_last_step(builder, found, opener)}"
+        advice = f"Pass the one that holds the checkpoint{_weights_below(builder, found, opener)}"
     else:
         problem = f"no checkpoint; it holds {listed(found.files) or 'no files'}"
         advice = "Pass the path of the checkpoint itself"
     reasons = "".join(f" {quoted(n)} {why}; to load it, name it." for n, why in passed.items())
+    is_unfinished = folder.has_dcp_data(found) or folder.lone_shards(found)
+    if not is_unfinished and any(map(_MAY_LEAD_TO_STEPS.search, (*found.files, *folders))):
+        reasons += _USE_LATEST
     return UnsupportedFormatError(f"{found.name} is a folder with {problem}. {advice}.{reasons}")
+
+
+def points_to_latest(error: Exception) -> bool:
+    """Whether it says only that a folder, which may be a run's, stands for no one checkpoint."""
+    return isinstance(error, UnsupportedFormatError) and _USE_LATEST in str(error)
 
 
 def with_the_others(
@@ -70,60 +78,16 @@ def _files(found: Listing, passed: dict[str, str]) -> list[str]:
     return [name for name in folder.candidates(rest) if name not in passed]
 
 
-def _last_step(builder: ManifestBuilder, run: Listing, opener: Opener) -> str:
-    """A clause that recommends a step, if one of the last few is seen to be finished."""
-    names = [n for n in _parts(run) if re.search("[0-9]", n) and not _TEMPORARY.search(n)]
-    kinds = set(map(_without_numbers, names))
-    # Beside "optimizer_0", numbers count a step's models.
-    is_a_step = len(_parts(run)) < len(folder.subfolders(run))
-    if len(kinds) != 1 or (is_a_step and len(names) > 1):
+def _weights_below(builder: ManifestBuilder, step: Listing, opener: Opener) -> str:
+    """A clause that names the one subfolder with weights, beside such as "optimizer_0"."""
+    names = [name for name in folder.subfolders(step) if not trainer_state.is_named(name)]
+    if len(names) != 1 or names == folder.subfolders(step):
         return ""
-    for at in reversed(range(len(names))[-_MOST_STEPS_TRIED:]):
-        # Nothing that is read here is built or loaded.
-        reading = replace(builder.reading, weights_only=False, predict=True, names_only=True)
-        trial = ManifestBuilder(builder.source, replace(reading, folder="main"))
-        try:
-            step = _below(trial, run, names[at])
-            before = _below(trial, run, names[at - 1]) if at else step
-            # Trainers write the weights first, so those may be whole in a step that is not.
-            is_finished = not _kinds(step) < _kinds(before) and _opens(trial, step, opener)
-        except (ShardloadError, OSError):
-            is_finished = False
-        if is_finished and is_a_step:
-            return f"; the weights are in {quoted(names[at])}"
-        if is_finished and at == len(names) - 1:
-            return f"; the last by number is {quoted(names[at])}"
-        if is_finished:
-            return f"; the last that is complete is {quoted(names[at])}"
+    # Nothing that is read here is built or loaded.
+    reading = replace(builder.reading, weights_only=False, predict=True, names_only=True)
+    trial = ManifestBuilder(builder.source, replace(reading, folder="main"))
+    with contextlib.suppress(ShardloadError, OSError):
+        below = listing.of(trial, trial.inside(step.path, names[0]))
+        if below and opener(trial, below, {}):
+            return f"; the weights are in {quoted(names[0])}"
     return ""
-
-
-def _opens(builder: ManifestBuilder, step: Listing, opener: Opener) -> bool:
-    """Whether its weights can be read or, if they are in subfolders, every one of those."""
-    if opener(builder, step, {}):
-        return True
-    if folder.has_dcp_data(step) or folder.lone_shards(step):
-        return False
-    if len(names := folder.subfolders(step)) > _MOST_PARTS:
-        return False
-    parts = {name: _below(builder, step, name) for name in names}
-    parts = {name: part for name, part in parts.items() if folder.has_checkpoint(part)}
-    has_weights = not all(map(trainer_state.is_named, parts))
-    return has_weights and all(opener(builder, part, {}) for part in parts.values())
-
-
-def _parts(found: Listing) -> list[str]:
-    return [name for name in folder.subfolders(found) if not trainer_state.is_named(name)]
-
-
-def _below(builder: ManifestBuilder, found: Listing, name: str) -> Listing:
-    path = builder.inside(found.path, name)
-    return listing.of(builder, path) or Listing(path, name, [], [], True)
-
-
-def _kinds(step: Listing) -> set[str]:
-    return set(map(_without_numbers, (*step.files, *step.folders)))
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"[0-9]+", "0", name)

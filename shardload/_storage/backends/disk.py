@@ -123,9 +123,14 @@ class DiskStore(Store):
         return printable(path)
 
     def names_in(self, folder: str) -> list[str]:
-        if not os.path.isdir(folder):
-            raise not_found(self.name(folder))
-        return [entry.name + "/" * entry.is_dir() for entry in os.scandir(folder)]
+        try:
+            return [entry.name + "/" * entry.is_dir() for entry in os.scandir(folder)]
+        except (FileNotFoundError, NotADirectoryError):
+            raise not_found(self.name(folder)) from None
+        except PermissionError as error:
+            raise denied(self.name(folder), str(error.strerror)) from None
+        except OSError as error:
+            raise _unreadable(self.name(folder), str(error.strerror)) from None
 
     def files_under(self, folder: str) -> list[str]:
         files = []

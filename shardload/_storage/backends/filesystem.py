@@ -19,6 +19,7 @@ from shardload._storage.store import (
     Transient,
     changed,
     denied,
+    no_bucket,
     not_found,
 )
 from shardload._types.manifest import File
@@ -28,6 +29,7 @@ _VERSION_KEYS = (
     *("generation", "ETag", "etag", "blob_id", "sha", "mtime"),
     *("LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
 )
+_WITH_BUCKETS = ("abfs://", "abfss://", "az://", "oss://")
 _SENT_OPTIONS = ("headers", "auth", "cookies", "params")
 _MISTAKES = (ValueError, TypeError, ImportError, NotImplementedError, AttributeError, KeyError)
 
@@ -168,6 +170,18 @@ class FilesystemStore(Store):
             for path, is_folder in paths
             if path != folder.strip("/")  # the empty object that a console makes for a folder
         ]
+
+    def require_bucket(self, path: str) -> None:
+        try:
+            with self.translating(path):
+                self.touch_bucket(path)
+        except FileNotFoundError:
+            raise no_bucket(self.name(path)) from None
+
+    def touch_bucket(self, path: str) -> None:
+        """A call that raises FileNotFoundError only if the bucket is missing."""
+        if self.uri.startswith(_WITH_BUCKETS):
+            self.fs.info(path.partition("/")[0])
 
     def files_under(self, folder: str) -> list[str] | None:
         if not self.is_flat:

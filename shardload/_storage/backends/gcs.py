@@ -40,6 +40,10 @@ class _GcsfsStore(FilesystemStore):
     def address(self, path: str) -> str | None:
         return unsigned(self.fs.url(path))
 
+    def touch_bucket(self, path: str) -> None:
+        bucket, _, key = path.partition("/")
+        self.fs.call("GET", "b/{}/o", bucket, prefix=key and f"{key}/", maxResults=1)
+
     def checksum(self, file: File) -> StoredChecksum:
         if (info := self.described.get(file)) is None:
             with self.translating(file.path):

@@ -44,6 +44,9 @@ class _HubClientStore(FilesystemStore):
     def address(self, path: str) -> str | None:
         return f"{unsigned(self.fs.endpoint)}/{path}"
 
+    def touch_bucket(self, path: str) -> None:
+        self.fs.resolve_path(path)  # its repository and revision
+
     def translate(self, name: str, error: Exception) -> Exception:
         if isinstance(error, OfflineModeIsEnabled):
             return ShardloadError(

@@ -84,6 +84,10 @@ class S3fsStore(FilesystemStore):
         with self.translating(path):
             return self.fs.call_s3(method, **where, **parameters)
 
+    def touch_bucket(self, path: str) -> None:
+        bucket, key, _ = self.fs.split_path(path)  # the right to list may be for this prefix alone
+        self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key and f"{key}/", MaxKeys=1)
+
     def renew(self) -> None:
         """Read the credentials again, once for all the readers that ask meanwhile."""
         seen = self._renewals

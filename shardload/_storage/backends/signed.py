@@ -55,6 +55,9 @@ class SignedStore(WebStore):
     def files_under(self, folder: str) -> list[str] | None:
         return self.sdk.files_under(folder)
 
+    def require_bucket(self, path: str) -> None:
+        self.sdk.require_bucket(path)
+
     def join(self, folder: str, name: str) -> str:
         return posixpath.join(folder, name)
 
