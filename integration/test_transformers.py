@@ -124,6 +124,33 @@ def test_the_language_model_of_a_multimodal_checkpoint(bucket):
     assert_same_model(*both(AutoModelForCausalLM, bucket))
 
 
+@pytest.mark.parametrize(
+    ("layout", "is_checked", "is_read"),
+    [
+        ({}, False, False),
+        ({}, True, True),
+        ({"as_bin": True}, True, False),
+        ({"is_sharded": True, "shard_size": "500KB"}, True, False),
+    ],
+    ids=["unchecked", "one checksum for all", "bin", "shards"],
+)
+def test_what_no_rank_wants_is_read_only_for_a_checksum(layout, is_checked, is_read, ranks, bucket):
+    def load(where, folder):
+        reports, cls, config = [], AutoModelForCausalLM, patient(stream_bytes="1MiB")
+        ours = from_pretrained(cls, **where, shardload_config=config, on_report=reports.append)
+        assert_same_model(ours, cls.from_pretrained(folder))
+        return reports[0]
+
+    model = pretrained.built("llama")
+    model.tower = torch.nn.ParameterList(torch.randn(100_000) for _ in range(40))
+    folder = pretrained.save(model, bucket.folder / "model", **layout)
+    if is_checked:
+        bucket.keep_checksums()
+    for report in (load(where := bucket.at("model"), folder), *ranks(3).run(load, where, folder)):
+        assert report.checksum == ("verified" if is_checked else "unavailable")
+        assert (report.bytes_read > pretrained.size_of(folder) - 10_000_000) == is_read
+
+
 def test_offloading_to_disk(bucket, tmp_path):
     folder = put(bucket, "mixtral")
     inner = "embed_tokens", "layers.0", "norm", "rotary_emb"

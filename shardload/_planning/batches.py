@@ -66,6 +66,23 @@ def batches_of(selected: Selected, budget: int, *, in_order: bool) -> Batches:
     return Batches([_share(blocks, members_of(run, tensors), apart) for run in runs], divided)
 
 
+def unneeded(selected: Selected, unwanted: set[str]) -> set[str]:
+    """Those that no check of the others needs. A store's checksum takes all of its file."""
+    if not unwanted:
+        return set()
+    records, checks = selected.manifest.records, selected.manifest.object_checks
+    stored = {file for file, check in checks.items() if isinstance(check, ObjectCheck)}
+    files = {
+        name: stored & {records[i].file for i in records_under([info]) if not records[i].has_crc}
+        for name, info in selected.tensors.items()
+    }
+    while True:  # a tensor may lie in several files
+        needed = {file for name in files.keys() - unwanted for file in files[name]}
+        if not (kept := {name for name in unwanted if files[name] & needed}):
+            return unwanted
+        unwanted = unwanted - kept
+
+
 def _share(blocks: Blocks, tensors: list[TensorInfo], apart: set[str]) -> Share:
     """The tensors named in `apart` get compact memory of their own."""
     share = Share()

@@ -1,6 +1,8 @@
 """The batches of a stream: as many in flight as the budget allows, each checked as it ends."""
 
 from collections import defaultdict, deque
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from shardload._memory.allocator import free_bytes
 from shardload._memory.destinations import Destinations
 from shardload._memory.scaling import apply_scales
 from shardload._native.page_pool import PagePool
-from shardload._planning.batches import batches_of
+from shardload._planning.batches import batches_of, unneeded
 from shardload._planning.checking import demands_to_verify
 from shardload._planning.ranges import merged, ranges_of
 from shardload._planning.selection import Selected, records_under
@@ -35,6 +37,15 @@ class _Batch(NamedTuple):
     transfer: Transfer
 
 
+def _size_of(share: Share) -> int:
+    return sum(target.nbytes for target in share.demand.targets)
+
+
+def _bytes_to_read(shares: Iterable[Share]) -> int:
+    wanted = merged(ranges_of(item for share in shares for item in share.demand.items))
+    return int((wanted[:, 2] - wanted[:, 1]).sum())
+
+
 class BatchQueue:
     """Every rank makes each call, and starts and ends the same batches in it."""
 
@@ -56,7 +67,7 @@ class BatchQueue:
         nodes = [info.node for info in selected.tensors.values()]
         self._resolver = checkpoint.resolver(nodes).snapshot(self._manifest.globals)
         shares, divided = batches_of(selected, self._budget, in_order=in_order)
-        sizes = [sum(target.nbytes for target in share.demand.targets) for share in shares]
+        sizes = [_size_of(share) for share in shares]
         self._unstarted_bytes = sum(sizes)
         # A used page takes memory while it waits for its read, as a new one does not. So a bucket,
         # whose queue must be long, gets new pages.
@@ -69,14 +80,14 @@ class BatchQueue:
         self._waiting, self._flying = deque(zip(shares, sizes, strict=True)), deque[_Batch]()
         self._skipped, self._last_bytes = selected.skipped | divided, 0
         self._room = 0
+        self._selected, self._in_order, self._is_divided = selected, in_order, bool(divided)
         records = self._manifest.records
         in_parts = divided - selected.skipped
         if options.reading.required:
             in_parts = self._skipped & records_under(selected.tensors.values())
         checkable = [i for i in sorted(in_parts) if records[i].has_crc]
         checkable = checkable if options.reading.checksum else []
-        wanted = merged(ranges_of(item for share in shares for item in share.demand.items))
-        session.progress.total = int((wanted[:, 2] - wanted[:, 1]).sum())
+        session.progress.total = _bytes_to_read(shares)
         session.progress.total += sum(records[index].nbytes for index in checkable)
         self._checked = self._check_ahead(checkable, shares) if checkable else {}
         self._fill_up()
@@ -95,6 +106,23 @@ class BatchQueue:
         built = builder.build([info.node for info in share.tensors])
         self._limit_idle_memory()
         return deque(zip((info.name for info in share.tensors), built, strict=True))
+
+    def omit(self, names: Collection[str]) -> None:
+        """Leave out those of these tensors that have not begun, and that no checksum needs."""
+        if self._is_divided or self._checked:  # the parts of those records are fixed
+            return
+        waiting = {info.name for share, _ in self._waiting for info in share.tensors}
+        if not (dropped := unneeded(self._selected, waiting.intersection(names))):
+            return
+        waiting -= dropped
+        left = {name: info for name, info in self._selected.tensors.items() if name in waiting}
+        selected = replace(self._selected, tensors=left)
+        shares, divided = batches_of(selected, self._budget, in_order=self._in_order)
+        if not divided:
+            before = _bytes_to_read(share for share, _ in self._waiting)
+            self._session.progress.total -= before - _bytes_to_read(shares)
+            self._waiting = deque((share, _size_of(share)) for share in shares)
+            self._unstarted_bytes = sum(nbytes for _, nbytes in self._waiting)
 
     def _fill_up(self) -> None:
         """The largest batch comes on top of the budget. The consumer may still hold the last."""

@@ -4,7 +4,7 @@ import inspect
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -35,6 +35,7 @@ class BatchStream:
         self._device, self._arrange = device, arrange
         self._handed_over: set[str] = set()
         self._ready: deque[Named] = deque()
+        self._queue: BatchQueue | None = None
         self._earlier: list[Report] = []
         self._report: Report | None = None
         self.report: Report | None = None  # once all ranks have ended
@@ -53,6 +54,11 @@ class BatchStream:
             yield from filter(None, tensors)
         yield from self._the_last()
 
+    def omit(self, names: Collection[str]) -> None:
+        """These need not come, though some may. Every rank calls it alike, at the same tensor."""
+        if self._queue:
+            self._queue.omit(names)
+
     def _the_last(self) -> Iterator[Named]:
         """It comes after the last call to the others, so a rank may leave during it."""
         self.report = self._report
@@ -70,7 +76,7 @@ class BatchStream:
                 # The others hear of an error before this rank waits for its own reads to end.
                 with channel.sharing_errors():
                     session.join(channel)
-                    queue = BatchQueue(
+                    self._queue = queue = BatchQueue(
                         checkpoint, session, selected, device, in_order=bool(arrange)
                     )
                     yield None
@@ -87,6 +93,8 @@ class BatchStream:
                 if self._handed_over:
                     self._earlier.append(session.own_report(str(device)))
                 raise
+            finally:
+                self._queue = None
 
 
 def close_dropped(generator: Generator[Any, None, None], pid: int) -> None:

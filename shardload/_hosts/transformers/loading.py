@@ -16,7 +16,7 @@ from shardload._base.errors import MismatchError, UnsupportedFormatError
 from shardload._base.text import listed, printable
 from shardload._distributed.channel import Channel
 from shardload._formats import shard_files
-from shardload._hosts.transformers import mtp, pending
+from shardload._hosts.transformers import mtp
 from shardload._hosts.transformers.folder import ModelFolder
 from shardload._hosts.transformers.rebinding import rebound, redirected, uses
 from shardload._hosts.transformers.weights import Weights, arriving
@@ -275,11 +275,7 @@ class ModelLoad:
 def _fill(model: Any, weights: Weights, extra: dict[str, Any], load_config: Any, **how: Any) -> Any:
     load = type(model)._load_pretrained_model
     if uses(load, "convert_and_load_state_dict_in_model"):
-        convert = rebound(
-            core_model_loading.convert_and_load_state_dict_in_model,
-            spawn_materialize=pending.spawn_materialize,
-        )
-        load = rebound(load, convert_and_load_state_dict_in_model=convert)
+        load = rebound(load, convert_and_load_state_dict_in_model=weights.feed.convert)
     state = weights.whole() if is_deepspeed_zero3_enabled() else weights.pending  # only real ones
     return load(model, state | extra, None, load_config, **how)
 

@@ -1,7 +1,8 @@
 """A stream of tensors, as the lazy state dict that Transformers takes from a safetensors file."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import core_model_loading
 
 from shardload._base.errors import ShardloadError
 from shardload._base.text import quoted
+from shardload._hosts.transformers.rebinding import rebound, uses
 from shardload._native.heap import release_free_pages
 from shardload._types.manifest import TensorInfo
 
@@ -17,7 +19,8 @@ class Feed:
     """Hands out each tensor once, to any thread. Whichever thread waits pulls the stream on.
 
     Transformers goes through `names` in their order, and queues a job for each one that it has a
-    place for. So a name that it has passed without one is dropped as it arrives.
+    place for. So a name that it has passed without one is dropped as it arrives. `forgo` tells the
+    stream of such names, and every rank must call it.
     """
 
     def __init__(
@@ -26,14 +29,15 @@ class Feed:
         names: Iterable[str],
         tensors: Iterator[tuple[str, torch.Tensor]],
         stream_bytes: int,
+        forgo: Callable[[Collection[str]], None],
     ) -> None:
-        self._uri, self._tensors = uri, tensors
+        self._uri, self._tensors, self._forgo = uri, tensors, forgo
         self._places = {name: place for place, name in enumerate(names)}
         self._wanted: set[str] = set()
         self._passed = 0
         self._arrived: dict[str, torch.Tensor] = {}
         self._undecided: list[str] = []  # they came early, with a tensor on the same record
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._failure: BaseException | None = None
         self._trim_bytes, self._shard_bytes = stream_bytes // 4, 0
         self.is_used = False
@@ -42,6 +46,24 @@ class Feed:
         if is_wanted:
             self._wanted.add(name)
         self._passed, self.is_used = self._places[name] + 1, True
+
+    def convert(self, model: Any, state_dict: Mapping[str, Any], *args: Any, **how: Any) -> Any:
+        """Transformers' own. It queues all its jobs, and then shows a bar while they run."""
+        own: Any = core_model_loading.convert_and_load_state_dict_in_model
+        offered = {t.name for t in state_dict.values() if isinstance(t, PendingTensor)}
+
+        def bar(*args: Any, **options: Any) -> Any:
+            self._forgo(offered - self._wanted)
+            queueing.close()
+            return own.__globals__["tqdm"](*args, **options)
+
+        with ExitStack() as queueing:
+            replacements: dict[str, Any] = {"spawn_materialize": _spawn_materialize}
+            if uses(own, "tqdm"):
+                # The jobs wait, so that all ranks are at the same tensor when they forgo the rest.
+                queueing.enter_context(self._lock)
+                replacements["tqdm"] = bar
+            return rebound(own, **replacements)(model, state_dict, *args, **how)
 
     def take(self, name: str) -> torch.Tensor:
         self.is_used = True
@@ -112,7 +134,7 @@ class PendingTensor:
         return whole if index is Ellipsis else _apart(whole[index], whole)
 
 
-def spawn_materialize(pool: Any, tensor: Any, *args: Any, **how: Any) -> Any:
+def _spawn_materialize(pool: Any, tensor: Any, *args: Any, **how: Any) -> Any:
     """In place of Transformers' own, which queues the job that takes one tensor."""
     if isinstance(tensor, PendingTensor):
         sharding = how.get("sharding_op")

@@ -1,10 +1,12 @@
 """One checkpoint's tensors, in the order in which Transformers asks for them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
+import numpy
 import torch
 from transformers.core_model_loading import dot_natural_key
 
@@ -49,15 +51,19 @@ def arriving(
         readings.append(replace(selected, tensors={n: selected.tensors[n] for n in names}))
         return readings[-1]
 
+    def forgo(unwanted: Collection[str]) -> None:
+        names = list(readings[0].tensors)
+        is_wanted = numpy.array([name not in unwanted for name in names], numpy.int8)
+        stream.omit(set(compress(names, channel.maximum(is_wanted) == 0)))
+
     stream = BatchStream(CPU, arrange)
     # The other ranks must hear of an error in Transformers before the stream closes on them.
     with closing(stream.run(asked, channel, vars(asked.selection))) as tensors:
         next(tensors)
         with channel.sharing_errors():
             first = readings[0]
-            feed = Feed(
-                first.manifest.uri, first.tensors, filter(None, tensors), asked.config.stream_bytes
-            )
+            uri, budget = first.manifest.uri, asked.config.stream_bytes
+            feed = Feed(uri, first.tensors, filter(None, tensors), budget, forgo)
             pending = {name: PendingTensor(feed, info) for name, info in first.tensors.items()}
             in_first_file = {name: pending[name] for name in _in_first_file(first)}
             try:
