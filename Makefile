@@ -25,6 +25,7 @@ FUZZ_TARGETS += dcp-rank-metadata dcp-data dcp-hf latest zero-model zero-optimiz
 
 .PHONY: demo test test-manual test-oldest test-deepspeed test-vllm test-diffusers test-gpu gpu-wheels
 .PHONY: test-slow lint bench fuzz mutate chaos cache-chaos save-chaos save-layouts resume-chaos
+.PHONY: train-chaos
 
 demo: $(VENV)/.base
 	$(BIN)/shardload demo
@@ -86,6 +87,9 @@ mutate: $(VENV)/.with-test
 
 chaos: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.chaos $(ARGS)
+
+train-chaos: $(VENV)/.with-test
+	$(BIN)/python -m fuzz.ray_train $(ARGS)
 
 save-layouts: $(VENV)/.with-test
 	$(BIN)/python -m fuzz.save_layouts $(ARGS)

@@ -1,6 +1,6 @@
 """Ray Train with FSDP2, from one ordinary checkpoint: python ray_train_fsdp.py URI
 
-After a worker fails, the run goes on from the checkpoint that it reported last.
+After a worker fails, the run goes on exactly, from the step that it saved last.
 """
 
 import sys
@@ -9,12 +9,10 @@ import tempfile
 import ray.train
 import ray.train.torch
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from shardload.train import LoadCallback, restore
+from shardload.train import CheckpointManager, LoadCallback
 
 
 def loop():
@@ -23,21 +21,17 @@ def loop():
         model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 64))
     fully_shard(model, mesh=init_device_mesh(device.type, (torch.distributed.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
 
-    first = restore(model, optimizer=optimizer).extra["step"]
-
-    for step in range(first, first + 2):
-        optimizer.zero_grad()
-        loss = model(torch.randn(8, 64, device=device)).square().mean()
-        loss.backward()
-        optimizer.step()
-        weights, moments = get_state_dict(model, optimizer)
-        with tempfile.TemporaryDirectory() as folder:
-            # Each rank saves its shards, and Ray Train puts them together in one folder.
-            dcp.save(
-                {"model": weights, "optimizer": moments, "step": step + 1}, checkpoint_id=folder
-            )
-            ray.train.report({"step": step + 1}, ray.train.Checkpoint.from_directory(folder))
+    with CheckpointManager(model, optimizer=optimizer, state={"scheduler": scheduler}) as run:
+        last = run.restore()  # in a new run, None, and the weights are the callback's
+        for step in range(0 if last is None else last + 1, 4):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 64, device=device)).square().mean()
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            run.save(step, metrics={"step": step, "loss": loss})
 
 
 if __name__ == "__main__":
@@ -51,6 +45,7 @@ if __name__ == "__main__":
                 storage_path=storage,
                 callbacks=[LoadCallback(sys.argv[1])],
                 failure_config=ray.train.FailureConfig(max_failures=2),
+                checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
             ),
         ).fit()
     print(f"reached step {result.metrics['step']}")

@@ -1,10 +1,13 @@
-"""Every private Ray name that shardload uses. integration/test_ray_internals.py guards them."""
+"""Every private Ray name that shardload uses.
+
+integration/test_ray_internals.py guards them, and test_train_manager.py those inside a run.
+"""
 
 import importlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 import ray
 
 _CLIENT = "ray.util.client.common"
+_TRAIN = "ray.train.v2._internal.execution"
 
 
 def _private(module: str, name: str) -> Any:
@@ -80,7 +84,7 @@ def node_on_loopback() -> Iterator[None]:
 
 def train_worker_callback() -> Any:
     """The base class whose `after_init_train_context` runs on each Ray Train worker."""
-    base = _private("ray.train.v2._internal.execution.callback", "WorkerCallback")
+    base = _private(f"{_TRAIN}.callback", "WorkerCallback")
     enabled = _private("ray.train.v2._internal.constants", "is_v2_enabled")()
     if not enabled or not hasattr(base, "after_init_train_context"):
         raise ImportError(
@@ -88,3 +92,66 @@ def train_worker_callback() -> Any:
             f"({ray.__version__}) lacks. Unset RAY_TRAIN_V2_ENABLED, or install ray[train]==2.61.0."
         )
     return base
+
+
+def _train_worker() -> Any:
+    return _private(f"{_TRAIN}.context", "get_train_context")()
+
+
+def is_train_worker() -> bool:
+    """Not in Ray Train's local mode, which has no controller and no storage."""
+    return _private(f"{_TRAIN}.context", "_train_context") is not None
+
+
+def train_storage() -> tuple[Any, str]:
+    """The run's pyarrow filesystem, and its folder there."""
+    storage = _train_worker().get_storage()
+    return storage.storage_filesystem, storage.experiment_fs_path
+
+
+def require_shared_train_storage() -> None:
+    """Ray's check before it uploads: that this node sees the folder that the driver made."""
+    _train_worker().get_storage()._check_validation_file()
+
+
+def train_num_to_keep() -> int | None:
+    return _train_worker().train_run_context.run_config.checkpoint_config.num_to_keep
+
+
+# The functions that run in the controller are nested, so they travel by value and import nothing.
+
+
+def train_report_order() -> dict[str, int]:
+    """By path, when each checkpoint was reported. Ray's public list may be in order of score."""
+
+    def order(controller: Any) -> dict[str, int]:
+        indices = controller._checkpoint_manager._checkpoint_to_report_index
+        return {checkpoint.path: index for checkpoint, index in indices.items()}
+
+    return ray.get(call_in(_train_worker().controller_actor, order))
+
+
+def unregister_train_checkpoints(paths: Collection[str]) -> None:
+    """Take them off the run's list, so that Ray neither counts, returns nor deletes them.
+
+    One that is being validated stays, since Ray would fail on the result.
+    """
+
+    def unregister(controller: Any) -> None:
+        manager = controller._checkpoint_manager
+        indices, pending = manager._checkpoint_to_report_index, manager._pending_training_results
+        for checkpoint in [c for c in indices if c.path in paths and c not in pending]:
+            del indices[checkpoint]
+        kept = [result for result in manager._checkpoint_results if result.checkpoint in indices]
+        manager._checkpoint_results = kept
+        manager._latest_checkpoint_result = max(
+            kept, key=lambda result: indices[result.checkpoint], default=None
+        )
+        manager._write_state_to_storage()
+
+    ray.get(call_in(_train_worker().controller_actor, unregister))
+
+
+def set_train_checkpoint(checkpoint: Any) -> None:
+    """What `ray.train.get_checkpoint` gives on this worker, until its next report."""
+    _train_worker().checkpoint = checkpoint

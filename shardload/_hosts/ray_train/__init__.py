@@ -1,0 +1,1 @@
+"""What `shardload.train` needs of Ray Train."""

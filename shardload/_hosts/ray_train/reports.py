@@ -1,0 +1,100 @@
+"""Ray Train's list of a run's checkpoints, as a worker reads it, adds to it and corrects it.
+
+A checkpoint's name is its path within the run's folder.
+"""
+
+import json
+import logging
+import posixpath
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import ray.train
+import torch
+from ray.train import Checkpoint, CheckpointConsistencyMode, CheckpointUploadMode
+
+from shardload._base.errors import WorldError
+from shardload._distributed.channel import Channel
+from shardload._ray import internals
+
+log = logging.getLogger("shardload")
+
+
+def require_group() -> None:
+    if ray.train.get_context().get_world_size() > 1 and not torch.distributed.is_initialized():
+        raise WorldError("the workers have no process group to share a load; use TorchTrainer.")
+
+
+def checkpoint_of(name: str) -> Checkpoint:
+    filesystem, folder = internals.train_storage()
+    return Checkpoint(posixpath.join(folder, name), filesystem)
+
+
+def _name_of(path: str) -> str:
+    return posixpath.relpath(path, internals.train_storage()[1])
+
+
+def registered(timeout_s: float | None = None) -> list[str]:
+    """The checkpoints' names, once Ray has every report so far and has applied `num_to_keep`."""
+    found = ray.train.get_all_reported_checkpoints(CheckpointConsistencyMode.COMMITTED, timeout_s)
+    return [_name_of(each.checkpoint.path) for each in found]
+
+
+def newest_first() -> list[str]:
+    registered()
+    order = internals.train_report_order()
+    return [_name_of(path) for path in sorted(order, key=order.__getitem__, reverse=True)]
+
+
+def metrics_text(metrics: Mapping[str, Any] | None) -> str:
+    """JSON, as Ray stores them. What it cannot store would end the run from its controller."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"one is a {type(value).__name__}")
+        return value.tolist()
+
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics= takes a dict, not {type(metrics).__name__}")
+    try:
+        return json.dumps(dict(metrics or {}), default=plain)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"metrics= takes numbers, text, arrays, plain tensors, and lists and dicts of them: "
+            f"{error}."
+        ) from None
+
+
+def report(name: str, metrics: str, wait: Callable[[], None] = lambda: None) -> None:
+    """Every worker calls it. Ray registers the checkpoint once `wait` has returned on them all.
+
+    The barrier is here, on the training thread, so it has the same place among the user's reports
+    on every worker. Ray calls `wait` on a thread of its own, and fails the worker if it raises.
+    """
+
+    def upload(checkpoint: Checkpoint, _: str) -> Checkpoint:
+        wait()
+        return checkpoint
+
+    ray.train.report(
+        json.loads(metrics),
+        checkpoint_of(name),
+        checkpoint_dir_name=name,
+        checkpoint_upload_mode=CheckpointUploadMode.ASYNC,
+        delete_local_checkpoint_after_upload=False,
+        checkpoint_upload_fn=upload,
+    )
+
+
+def withdraw(channel: Channel, damaged: Collection[str], restored: str) -> None:
+    """Or they would take sound ones' places in `num_to_keep`, and be the run's latest or best."""
+
+    def unregister() -> None:
+        try:
+            internals.unregister_train_checkpoints({checkpoint_of(name).path for name in damaged})
+        except AttributeError as error:  # the restore itself has worked
+            log.warning("Ray %s still lists the damaged checkpoints: %s", ray.__version__, error)
+
+    if damaged:
+        channel.from_leader(unregister)
+        internals.set_train_checkpoint(checkpoint_of(restored))
