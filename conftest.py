@@ -1,6 +1,8 @@
 """Settings and fixtures for tests/ and integration/."""
 
+import logging
 import os
+import warnings
 import zlib
 from pathlib import Path
 
@@ -17,6 +19,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 pytest.register_assert_rewrite("tests.support.compare")
+
+# What earlier tests left open is collected at any time, and must not count among a later one's
+# warnings or logs. A filter of warnings would not do: `pytest.warns` overrides them all.
+_show = warnings._showwarnmsg
+warnings._showwarnmsg = lambda warning: warning.category is ResourceWarning or _show(warning)
+logging.getLogger("asyncio").addFilter(
+    lambda record: not record.getMessage().startswith(("Unclosed", "Task was destroyed"))
+)
 
 
 def _seed_torch(node):

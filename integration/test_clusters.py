@@ -80,7 +80,7 @@ def test_gpu_nodes_that_scale_from_zero(cluster, path, caplog):
         shardload.load_distributed(path, 2, device="cuda", config=config)
     bundles = [group["bundles"] for group in ray.util.placement_group_table().values()]
     assert any("GPU" in bundle[0] for bundle in bundles)  # what an autoscaler acts on
-    assert not [record for record in caplog.records if record.name == "shardload"]
+    assert not caplog.text
     with pytest.raises(shardload.WorldError):
         shardload.load_distributed(path, 2, config=config)
     assert "pass device='cuda'" in caplog.text

@@ -269,7 +269,7 @@ def test_the_certificate_behind_a_proxy_must_be_the_stores(serve, authority, pro
 def test_a_proxy_that_refuses_is_named(front, proxy, names, monkeypatch):
     proxy.status = 407
     with pytest.raises(shardload.ShardloadError, match=r"proxy 127\.0\.0\.1:\d+ .* 407") as caught:
-        load(front)
+        load(front, stall_s=20)
     assert len(proxy.requests) == 1
     assert "p%40ss" not in str(caught.value)
     proxy.status = 502

@@ -206,8 +206,7 @@ def test_an_export_into_a_store_warns_once_and_at_its_caller(scheme, saved, buck
     options = {"storage_options": at.get("storage_options"), "max_shard_size": 9}
     with pytest.warns(UserWarning, match="too large") as said:
         done = shardload.export(saved("x.pt", state), at["uri"], dtype=torch.float16, **options)
-    places = [w.filename for w in said if w.category is not ResourceWarning]  # of earlier tests
-    assert (places, done.overflowed) == ([__file__], {"large": 1})
+    assert ([w.filename for w in said], done.overflowed) == ([__file__], {"large": 1})
     assert_same(by_name(shardload.load(**at)), by_name(state | {"large": state["large"].half()}))
 
 

@@ -36,7 +36,6 @@ def saved(tmp_path):
         (path := tmp_path / "a.pt").unlink(missing_ok=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            warnings.simplefilter("ignore", ResourceWarning)  # of what earlier tests left open
             save.report = run_ranks(size, on_rank)[-1]
         assert_sound(path)
         assert save.report.bytes_written == path.stat().st_size
