@@ -5,29 +5,34 @@ A bearer token, not a signed URL: signing needs a private key, which most creden
 
 import json
 from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any
+from urllib.parse import quote, urlencode
 
 import gcsfs
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import Request as TokenRequest
 
-from shardload._base.config import Config
+from shardload._base.config import MIB, Config
 from shardload._storage.backends.filesystem import FilesystemStore
 from shardload._storage.backends.signed import SignedStore
 from shardload._storage.backends.web import Request, google_checksum
 from shardload._storage.http.refusal import Refusal
 from shardload._storage.http.transport import Transport
 from shardload._storage.secrets import unsigned
-from shardload._storage.store import NoChecksum, Store, Transient, denied, not_found
+from shardload._storage.store import NoChecksum, Store, Transient, denied, no_bucket, not_found
 from shardload._types.checksum import StoredChecksum
 from shardload._types.manifest import File
+
+_LARGEST_PAGE = 16 * MIB  # of 1,000 objects, from a store that sends all their fields
 
 
 def connect(uri: str, options: Mapping[str, Any], config: Config) -> Store:
     sdk = _GcsfsStore(gcsfs.GCSFileSystem(**options), uri, options)
     if config.transport == "fsspec" or sdk.fs.requester_pays or options.get("session_kwargs"):
         return sdk
-    return TokenStore(sdk, Transport())
+    return TokenStore(sdk, Transport(), config.timeout_s)
 
 
 class _GcsfsStore(FilesystemStore):
@@ -67,6 +72,52 @@ class _GcsfsStore(FilesystemStore):
 
 
 class TokenStore(SignedStore):
+    """It lists by itself too: gcsfs retries for half a minute, and draws on the global `random`."""
+
+    def __init__(self, sdk: FilesystemStore, transport: Transport, timeout_s: float) -> None:
+        super().__init__(sdk, transport)
+        self._timeout_s = timeout_s
+
+    def names_in(self, folder: str) -> list[str]:
+        if not (names := self._list(folder, delimiter="/")):
+            raise not_found(self.name(folder))
+        return list(filter(None, names))  # not the empty object that a console makes for a folder
+
+    def files_under(self, folder: str) -> list[str]:
+        return self._list(folder)
+
+    def require_bucket(self, path: str) -> None:
+        try:
+            self._list(path, delimiter="/")
+        except FileNotFoundError:
+            raise no_bucket(self.name(path)) from None
+
+    def _list(self, folder: str, **query: str) -> list[str]:
+        bucket, _, key = folder.partition("/")
+        prefix, names = key and f"{key}/", []
+        query |= {"prefix": prefix, "fields": "items/name,prefixes,nextPageToken"}
+        while True:
+            url = f"{self.sdk.fs.base}b/{quote(bucket)}/o?{urlencode(query, quote_via=quote)}"
+            if isinstance(page := self.ask(folder, partial(self._page, folder, url)), Refusal):
+                raise self.failure(folder, page)
+            names += (*(item["name"] for item in page.get("items", ())), *page.get("prefixes", ()))
+            if not (token := page.get("nextPageToken")):
+                return [name.removeprefix(prefix) for name in dict.fromkeys(names)]
+            query["pageToken"] = token
+
+    def _page(self, folder: str, url: str, transport: Transport) -> dict[str, Any] | Refusal:
+        headers: dict[str, str] = {}
+        with self.sdk.translating(folder):
+            self.sdk.fs.credentials.apply(headers)
+        with closing(transport.request("GET", url, headers, self._timeout_s)) as reply:
+            text = reply.text(_LARGEST_PAGE)
+        if reply.status != 200:
+            return Refusal.of(reply.status, reply.headers.items(), text)
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise Transient("the listing is cut or garbled") from None
+
     def request(self, path: str, *, ranged: bool) -> Request:
         if not path.partition("/")[2]:
             raise not_found(self.name(path))

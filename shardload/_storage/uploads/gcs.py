@@ -61,7 +61,9 @@ class GcsUploader(BucketUploader):
         super().__init__(source)
         store = source.store
         assert isinstance(store, TokenStore | FilesystemStore)
-        self.store = store if isinstance(store, TokenStore) else TokenStore(store, Transport())
+        if not isinstance(store, TokenStore):
+            store = TokenStore(store, Transport(), source.config.timeout_s)
+        self.store = store
         self._fs = self.store.sdk.fs
 
     def is_zonal(self, path: str) -> bool:
