@@ -40,7 +40,8 @@ def why_incomplete(source: Source, step: Step) -> str | None:
 
 def _fault_of_folder(source: Source, step: Step, path: str) -> str | None:
     """Goes by the names first, since those cost no further request."""
-    if not (paths := source.files_under(path)):
+    # Not the empty objects that mark folders in a bucket.
+    if not (paths := [each for each in source.files_under(path) if posixpath.basename(each)]):
         return "it holds no files"
     folders = _folders(source, path, paths)
     if fault := end_marks.fault_of(step.name, folders):
@@ -66,8 +67,8 @@ def _folders(source: Source, top: str, paths: list[str]) -> dict[str, Listing]:
     for path in paths:
         *parents, name = path.split("/")
         for at, part in enumerate((*(f"{parent}/" for parent in parents), name)):
-            names["/".join(parents[:at])].update([part] if part.strip("/") else [])
-            if part.startswith(".") or not part.strip("/"):
+            names["/".join(parents[:at])].add(part)
+            if part.startswith((".", "/")):
                 break
     whole = {below: source.store.join(top, below) if below else top for below in sorted(names)}
     return {b: Listing.of_names(p, source.store.name(p), names[b]) for b, p in whole.items()}

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from shardload._base.errors import (
+    COPY_IT_AGAIN,
     CorruptCheckpointError,
     SourceChangedError,
     UnsupportedFormatError,
@@ -63,7 +64,7 @@ def why_incomplete(source: Source, step: Step) -> str | None:
         fault = completeness.why_incomplete(source, step)
     except SourceChangedError:
         return "it is being written or removed"
-    return fault and printable(fault)
+    return fault and printable(fault.partition(f" {COPY_IT_AGAIN}")[0])
 
 
 def _looks_saved(name: str) -> bool:

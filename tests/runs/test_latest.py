@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pickle
+import random
 import shutil
 import zipfile
 
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 import shardload
 from shardload import Config, CorruptCheckpointError, UnsupportedFormatError
 from shardload._runs import listing
+from tests.support.aws import Aws
 from tests.support.bucket import patient
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 
@@ -140,7 +142,8 @@ def test_a_folder_that_cannot_be_listed_is_no_new_run(bucket, tmp_path):
     ("status", "code", "error"),
     [(503, "SlowDown", shardload.IncompleteLoadError), (403, "AccessDenied", PermissionError)],
 )
-def test_whichever_request_fails_no_step_is_passed_over(status, code, error, bucket):
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_whichever_request_fails_no_step_is_passed_over(scheme, status, code, error, bucket):
     make(bucket.folder / "run", "step-1/", "step-2/", "step-2/optimizer.pt")
     seen, refused = set(), set()
 
@@ -149,11 +152,35 @@ def test_whichever_request_fails_no_step_is_passed_over(status, code, error, buc
         return request.path in refused and not request.refuse(status, code)
 
     bucket.intercept = intercept
-    assert in_bucket(bucket, "run") == "s3://bucket/run/step-2"
+    assert in_bucket(bucket, "run", scheme) == f"{scheme}://bucket/run/step-2"
     for path in seen.copy():
         refused = {path}
         with pytest.raises(error):
-            in_bucket(bucket, "run", config=Config(retries=0))
+            in_bucket(bucket, "run", scheme, config=Config(retries=0))
+
+
+def test_a_listing_on_gcs_has_pages_and_retries_that_leave_the_random_state(bucket):
+    make(bucket.folder / "run", "step-2.pt")
+    first = {"items": [{"name": "run/"}, {"name": "run/step-1.pt"}], "nextPageToken": "a+b"}
+    answers = [(200, json.dumps(first)), (200, '{"items": ['), (503, "{}")]
+
+    def intercept(request):
+        if request.query.get("prefix") and request.query.get("pageToken") != "a+b":
+            return not request.reply(*(answers.pop() if len(answers) > 1 else answers[0]))
+        return False
+
+    bucket.intercept, state = intercept, random.getstate()
+    assert in_bucket(bucket, "run", "gs") == "gs://bucket/run/step-2.pt"
+    assert random.getstate() == state
+
+
+def test_the_first_listing_finds_the_buckets_region(tmp_path):
+    with Aws(tmp_path) as aws:
+        aws.region = "eu-west-1"
+        make(aws.folder / "run", "step-1/")
+        for run, want in (("run", "s3://bucket/run/step-1"), ("absent", None)):
+            options = aws.options("us-east-1")
+            assert shardload.latest(f"s3://bucket/{run}", storage_options=options) == want
 
 
 def test_a_bit_flipped_on_the_way_passes_no_step_over(bucket):
@@ -261,11 +288,25 @@ def test_a_temporary_name_an_empty_folder_and_a_mark_pass_a_step_over(tmp_path, 
         assert cause in message
 
 
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_folders_marker_in_a_bucket_is_no_file(scheme, bucket):
+    make(bucket.folder / "run", "step-1.pt", "step-2/")
+    empty = bucket.put("empty", b"")
+    bucket.aliases = dict.fromkeys(("run/", "run/step-2/", "run/step-3/", "run/step-3/a/"), empty)
+    assert in_bucket(bucket, "run", scheme) == f"{scheme}://bucket/run/step-2"
+
+
 def test_trainer_needs_every_ranks_random_state_in_a_world_that_may_change(tmp_path):
     trainers_step(tmp_path / "checkpoint-1", world=4)
     step = trainers_step(tmp_path / "checkpoint-2", world=3)
     assert newest(tmp_path) == "checkpoint-2"
     (step / "rng_state_2.pth").unlink()
+    assert newest(tmp_path) == "checkpoint-1"
+
+
+def test_trainer_needs_the_folder_that_deepspeed_names(tmp_path):
+    trainers_step(tmp_path / "checkpoint-1")
+    (trainers_step(tmp_path / "checkpoint-2") / "latest").write_text("global_step2")
     assert newest(tmp_path) == "checkpoint-1"
 
 
