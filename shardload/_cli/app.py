@@ -307,7 +307,7 @@ def demo(
     config: arg.ConfigFile = None,
     storage: arg.Storage = None,
 ) -> None:
-    """Load a generated checkpoint from a built-in S3 server onto a local Ray."""
+    """Load a checkpoint from a built-in S3 server onto a local Ray, then save and resume a run."""
     source = _source(config, storage)
     with _plain_errors(as_json):
         from shardload._demo import tour
@@ -316,7 +316,8 @@ def demo(
             print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
         report = tour.run(world, size, source["storage_options"], source["config"], say)
-        _print_report(report, as_json, None)
+        if as_json:
+            _print_json(report.to_dict())
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
-"""A folder served on loopback as a read-only bucket store, with a cloud's delays and faults.
+"""A folder served on loopback as a bucket store, with a cloud's delays and faults.
 
 Each subfolder is a bucket. It answers the read calls of S3 (path style, with no signature check),
-of the GCS JSON API, and of plain HTTP.
+of the GCS JSON API, and of plain HTTP. `uploads.py` adds writing.
 """
 
 import contextlib
@@ -135,10 +135,14 @@ class Handler(BaseHTTPRequestHandler):
             bucket, _, key = unquote(path[1:]).partition("/")
             self.serve_s3(bucket, key, query)
 
-    def file(self, bucket: str, key: str) -> Path | None:
+    def path_of(self, bucket: str, key: str) -> Path | None:
+        """None if it would lie outside the served folder."""
         path = self.server.root / bucket / key
-        inside = ".." not in path.parts and path.is_relative_to(self.server.root)
-        return path if inside and path.is_file() else None
+        return path if ".." not in path.parts and path.is_relative_to(self.server.root) else None
+
+    def file(self, bucket: str, key: str) -> Path | None:
+        path = self.path_of(bucket, key)
+        return path if path and path.is_file() else None
 
     def serve_s3(self, bucket: str, key: str, query: dict[str, str]) -> None:
         top = self.server.root / bucket

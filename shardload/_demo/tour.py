@@ -1,4 +1,4 @@
-"""The demo: write a checkpoint, serve it as S3, load it on a local Ray, and check the result."""
+"""The demo: write a checkpoint, serve it as S3, load it on a local Ray, and resume a run."""
 
 import os
 import tempfile
@@ -12,7 +12,9 @@ from shardload._api.load_distributed import load_distributed
 from shardload._base.config import MIB, Config
 from shardload._base.errors import ShardloadError
 from shardload._base.text import format_size
-from shardload._demo.store import BYTES_PER_S, LATENCY_S, BucketStore
+from shardload._demo import resuming
+from shardload._demo.store import BYTES_PER_S, LATENCY_S
+from shardload._demo.uploads import WritableStore
 from shardload._ray.start import start_local_ray
 from shardload._read.report import Report
 
@@ -28,7 +30,7 @@ def run(
         path.parent.mkdir()
         torch.save(_model(nbytes), path)
         say(f"Wrote a {format_size(path.stat().st_size)} checkpoint with torch.save.")
-        with BucketStore(Path(folder), LATENCY_S, BYTES_PER_S) as store:
+        with WritableStore(Path(folder), LATENCY_S, BYTES_PER_S) as store:
             say(f"Serving it as s3://demo/model.pt from {store.url}, as slowly as a cloud bucket.")
             say(f"Starting a local Ray and {world} workers, which takes longer than the load.")
             start_local_ray(num_cpus=max(os.cpu_count() or 1, world))
@@ -37,9 +39,12 @@ def run(
                 "s3://demo/model.pt", world, storage_options=options, config=config
             ) as checkpoint:
                 loaded, saved = checkpoint.gather(), torch.load(path, mmap=True)
-        if list(loaded) != list(saved) or not all(torch.equal(loaded[k], saved[k]) for k in saved):
-            raise ShardloadError("the loaded tensors differ from torch.load's. Please report this.")
-    say(f"All {len(saved)} tensors equal what torch.load gives.")
+            if list(loaded) != list(saved) or not all(
+                map(torch.equal, loaded.values(), saved.values())
+            ):
+                raise ShardloadError("the tensors differ from torch.load's. Please report this.")
+            say(f"All {len(saved)} tensors equal what torch.load gives.\n{checkpoint.report}\n")
+            resuming.run(path.parent, options, config, say)
     return checkpoint.report
 
 

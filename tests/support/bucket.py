@@ -15,7 +15,7 @@ import torch
 from awscrt import checksums
 
 from shardload import Config
-from shardload._demo.store import BucketStore, Handler, etag
+from shardload._demo.store import BucketStore, etag
 from tests.support.uploads import Writes, WritingHandler
 
 # The store shares the test's interpreter, so it stalls for as long as a garbage collection takes.
@@ -44,7 +44,7 @@ def encoded(digest):
     return base64.b64encode(digest).decode()
 
 
-class BucketHandler(WritingHandler, Handler):
+class BucketHandler(WritingHandler):
     def route(self, path, query):
         self.query, self.flip_at = query, None
         intercept = self.server.intercept  # another request may clear it

@@ -5,18 +5,16 @@ strictest holds: S3's numbers without gaps and its check of the size, and R2's e
 import base64
 import hashlib
 import json
-import os
 import re
-import secrets
-import threading
-import time
 from types import SimpleNamespace
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from awscrt import checksums
 
+from shardload._demo import uploads
 from shardload._demo.store import etag
+from shardload._demo.uploads import Refused, part_etag, require
 
 _GCS_OBJECT = re.compile(r"(/upload)?/storage/v1/b/([^/]+)/o/?([^/]*)(/compose)?")
 _CRC = "x-amz-checksum-crc64nvme"
@@ -34,16 +32,7 @@ def crc32c(data):
     return _encoded(checksums.crc32c(data).to_bytes(4, "big"))
 
 
-class Refused(Exception):
-    pass
-
-
-def require(condition, status, code):
-    if not condition:
-        raise Refused(status, code)
-
-
-class Writes:
+class Writes(uploads.Writes):
     """What a bucket knows of its uploads, and how it is to treat them.
 
     `fault(request)` may name one for a request that writes, whose `operation` says what it is:
@@ -52,8 +41,8 @@ class Writes:
     """
 
     def __init__(self):
-        self.uploads, self.metadata, self.log = {}, {}, []
-        self.lock = threading.Lock()
+        super().__init__()
+        self.metadata, self.log = {}, []
         self.fault = lambda request: None
         self.checksums = "kept"  # or, on a look-alike, "ignored" or "refused"
         self.conditions = "kept"
@@ -69,13 +58,10 @@ class Writes:
         return [request for request in self.log if request.operation == operation]
 
 
-class WritingHandler:
+class WritingHandler(uploads.UploadHandler):
     def do_PUT(self):
         self.is_read = False
-        self.server.count(requests=1)
-        time.sleep(self.server.latency_s)
-        url = urlsplit(self.path)
-        self.route(url.path, dict(parse_qsl(url.query, keep_blank_values=True)))
+        super().do_PUT()
 
     do_POST = do_DELETE = do_PUT
 
@@ -99,18 +85,8 @@ class WritingHandler:
             return False
         return True
 
-    def serve_s3(self, bucket, key, query):
-        if self.command == "GET" and "uploads" in query:
-            return self.list_uploads(query.get("prefix", ""))
-        if self.command in ("GET", "HEAD"):
-            return super().serve_s3(bucket, key, query)
-        if self.command == "POST":
-            operation = "begin" if "uploads" in query else "commit"
-        elif self.command == "PUT":
-            operation = "copy" if self.headers["x-amz-copy-source"] else "part"
-        else:
-            operation = "abort" if "uploadId" in query else "delete"
-        return self.write(operation, getattr(self, f"s3_{operation}"), bucket, key, query)
+    def s3_operation(self, query):
+        return "copy" if self.headers["x-amz-copy-source"] else super().s3_operation(query)
 
     def write(self, operation, action, bucket, key, query, is_gcs=False):
         writes = self.server.writes
@@ -150,12 +126,9 @@ class WritingHandler:
         return self._hang_up() if fault == "lose" else self.reply(*answer)
 
     def store(self, path, data, metadata, checksum=None):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := self.server.root / f"draft-{secrets.token_hex(4)}").write_bytes(data)
-        os.utime(draft, ns=(time.time_ns(),) * 2)  # the kernel's clock is too coarse for a version
         self.server.writes.metadata[path] = metadata
         self.server.keep(path, *checksum or (None, None))
-        os.replace(draft, path)
+        super().store(path, data)
 
     def object_headers(self, path, status):
         metadata = self.server.writes.metadata.get(path, {})
@@ -172,24 +145,16 @@ class WritingHandler:
         writes, algorithm = self.server.writes, self.headers["x-amz-checksum-algorithm"]
         require(not algorithm or writes.checksums != "refused", 400, "InvalidArgument")
         has_crc = algorithm == "CRC64NVME" and writes.checksums == "kept"
-        prefix, name = "x-amz-meta-", secrets.token_hex(8)
+        prefix = "x-amz-meta-"
         metadata = {k[len(prefix) :]: v for k, v in self.headers.items() if k.startswith(prefix)}
-        writes.uploads[name] = SimpleNamespace(
-            path=path, parts={}, has_crc=has_crc, metadata=metadata, key=self.customer_key()
-        )
-        tag = f"<UploadId>{name}</UploadId>"
-        text = f"<InitiateMultipartUploadResult>{tag}</InitiateMultipartUploadResult>"
-        return 200, text, {"x-amz-checksum-algorithm": algorithm} if has_crc else {}
+        noted = {"has_crc": has_crc, "metadata": metadata, "key": self.customer_key()}
+        answer = super().s3_begin(path, query, body, **noted)
+        return *answer, {"x-amz-checksum-algorithm": algorithm} if has_crc else {}
 
     def customer_key(self):
         return self.headers["x-amz-server-side-encryption-customer-key"]
 
-    def upload(self, path, query):
-        upload = self.server.writes.uploads.get(query.get("uploadId"))
-        require(upload and upload.path == path, 404, "NoSuchUpload")
-        return upload
-
-    def add_part(self, path, query, data):
+    def s3_part(self, path, query, data):
         upload, number = self.upload(path, query), int(query["partNumber"])
         require(1 <= number <= 10_000, 400, "InvalidArgument")
         require(self.customer_key() == upload.key, 400, "InvalidRequest")
@@ -200,11 +165,7 @@ class WritingHandler:
         if (claimed := self.headers["X-Amz-Content-SHA256"]) != "UNSIGNED-PAYLOAD":
             is_right = claimed == hashlib.sha256(data).hexdigest()
             require(is_right, 400, "XAmzContentSHA256Mismatch")
-        upload.parts[number] = data
-        return f'"{checksums.crc32(data):x}"'
-
-    def s3_part(self, path, query, body):
-        return 200, "", {"ETag": self.add_part(path, query, body)}
+        return super().s3_part(path, query, data)
 
     def s3_copy(self, path, query, body):
         source = self.file(*unquote(self.headers["x-amz-copy-source"]).lstrip("/").split("/", 1))
@@ -217,17 +178,10 @@ class WritingHandler:
             require(first <= last < len(data), 400, "InvalidArgument")
             data = data[first : last + 1]
         self.upload(path, query).parts[int(query["partNumber"])] = data
-        return 200, f'<CopyPartResult><ETag>"{checksums.crc32(data):x}"</ETag></CopyPartResult>'
+        return 200, f"<CopyPartResult><ETag>{part_etag(data)}</ETag></CopyPartResult>"
 
-    def list_uploads(self, prefix):
-        with self.server.writes.lock:
-            uploads = dict(self.server.writes.uploads)
-        listed = "".join(
-            f"<Upload><Key>{key}</Key><UploadId>{name}</UploadId></Upload>"
-            for name, upload in uploads.items()
-            if (key := upload.path.relative_to(self.server.folder).as_posix()).startswith(prefix)
-        )
-        self.reply(200, f"<ListMultipartUploadsResult>{listed}</ListMultipartUploadsResult>")
+    def list_uploads(self, top, prefix):
+        super().list_uploads(self.server.folder, prefix)
 
     def s3_commit(self, path, query, body):
         writes, upload = self.server.writes, self.upload(path, query)
@@ -241,11 +195,7 @@ class WritingHandler:
         require(numbers == list(range(1, len(numbers) + 1)), 400, "InvalidPartOrder")
         parts = [upload.parts.get(number) for number in numbers]
         for data, part in zip(parts, listed, strict=True):
-            require(
-                data is not None and part["ETag"] == f'"{checksums.crc32(data):x}"',
-                400,
-                "InvalidPart",
-            )
+            require(data is not None and part["ETag"] == part_etag(data), 400, "InvalidPart")
             require(part.get("ChecksumCRC64NVME") in (None, crc64(data)), 400, "InvalidPart")
         sizes, data = [len(part) for part in parts], b"".join(parts)
         require(all(size >= writes.least_part_bytes for size in sizes[:-1]), 400, "EntityTooSmall")
@@ -255,19 +205,7 @@ class WritingHandler:
         )
         require(self.headers[_CRC] in (None, crc64(data)), 400, "BadDigest")
         self.store(path, data, upload.metadata, upload.has_crc and ("CRC64NVME", crc64(data)))
-        del writes.uploads[query["uploadId"]]
-        tag = f"<ETag>{etag(path.stat())}</ETag>"
-        return 200, f"<CompleteMultipartUploadResult>{tag}</CompleteMultipartUploadResult>"
-
-    def s3_abort(self, path, query, body):
-        self.upload(path, query)
-        del self.server.writes.uploads[query["uploadId"]]
-        return 204, ""
-
-    def s3_delete(self, path, query, body):
-        if path.is_file():
-            path.unlink()
-        return 204, ""
+        return self.committed(path, query)
 
     # GCS
 
