@@ -58,7 +58,8 @@ def test_an_unfinished_step_is_neither_loaded_nor_recommended(stage, root, tmp_p
 def test_latest_is_the_step_before_one_that_was_killed(run, older, newer, marks, root, tmp_path):
     assert kills.check_every_moment(root, run, older, newer, marks)
     copy = shutil.copytree(root / run, tmp_path / "run")
-    kills.check_every_cut(copy, older, newer, unread=["zero_to_fp32.py", "training_args.bin"])
+    unread = ["zero_to_fp32.py", "zero_to_torch.py", "training_args.bin"]
+    kills.check_every_cut(copy, older, newer, unread)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -11,7 +11,7 @@ from shardload._base.text import listed, quoted
 from shardload._formats import json_text, single_file
 from shardload._formats.discovery import contents, trainer_state, whole_folder
 from shardload._formats.discovery import folder as discovery
-from shardload._formats.listing import Listing
+from shardload._formats.listing import LATEST, Listing
 from shardload._formats.manifest_builder import ManifestBuilder
 from shardload._formats.ranks import membership
 from shardload._runs import descriptions, end_marks
@@ -47,7 +47,8 @@ def _fault_of_folder(source: Source, step: Step, path: str) -> str | None:
     if fault := end_marks.fault_of(step.name, folders):
         return fault
     is_trainers = TRAINING_ARGS in folders[""].files
-    if not (step.is_recorded or is_trainers) and (lacked := _lacked(source, step, paths)):
+    is_known_whole = step.is_recorded or (is_trainers and len(folders) == 1)
+    if not is_known_whole and (lacked := _lacked(source, step, paths)):
         return f"it lacks files that {quoted(step.earlier[0])} has: {listed(lacked, 4)}"
     if not step.is_recorded and not any(map(discovery.has_checkpoint, folders.values())):
         names = map(posixpath.basename, paths)
@@ -58,7 +59,8 @@ def _fault_of_folder(source: Source, step: Step, path: str) -> str | None:
                 "reads, so it cannot tell whether the step is complete. Use its trainer's own call."
             )
         return "it holds no weights"
-    return descriptions.read(source, lambda builder: _read_folders(builder, folders))
+    has_tensors = descriptions.read(source, lambda builder: _read_folders(builder, folders))
+    return None if has_tensors or step.is_recorded else "it holds no tensors"
 
 
 def _folders(source: Source, top: str, paths: list[str]) -> dict[str, Listing]:
@@ -84,7 +86,9 @@ def _lacked(source: Source, step: Step, paths: list[str]) -> list[str]:
         return Counter()
 
     own = end_marks.saved_kinds(paths)
-    if not step.earlier or not own < (before := kinds_of(step.earlier[0])):
+    before = kinds_of(step.earlier[0]) if step.earlier else own
+    # New names show a new way of saving. But under ZeRO-3, Trainer writes a file and removes it.
+    if not own < before and before[TRAINER_STATE] <= own[TRAINER_STATE]:
         return []
     ranks = end_marks.ranks_of(paths)  # the run may have gone on with fewer
     lacked = Counter({k: n for k, n in (before - own).items() if not ranks or own[k] != ranks})
@@ -93,10 +97,15 @@ def _lacked(source: Source, step: Step, paths: list[str]) -> list[str]:
     return sorted(lacked)
 
 
-def _read_folders(builder: ManifestBuilder, folders: dict[str, Listing]) -> None:
+def _read_folders(builder: ManifestBuilder, folders: dict[str, Listing]) -> bool:
+    """Raises if a file or a set of files is not whole. Returns whether any holds a tensor."""
     if TRAINER_STATE in folders[""].files:
         _read_trainers_state(builder, folders[""])
-    for found in folders.values():
+    for below, found in folders.items():
+        if discovery.has_latest(builder, found):
+            named = discovery.name_in(builder.peek(builder.inside(found.path, LATEST)))
+            if posixpath.join(below, named) not in folders:
+                raise membership.missing(found.name, [named])
         # Trainer does not read its arguments back.
         found = replace(found, files=[name for name in found.files if name != TRAINING_ARGS])
         names = discovery.checkpoint_files(found)
@@ -110,6 +119,7 @@ def _read_folders(builder: ManifestBuilder, folders: dict[str, Listing]) -> None
         for cached in files[len(names) :]:
             if single_file.matches(head := cached.head()) or not head:
                 contents.of_file(builder, cached)
+    return bool(builder.records)
 
 
 def _read_trainers_state(builder: ManifestBuilder, found: Listing) -> None:

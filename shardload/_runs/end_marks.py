@@ -45,9 +45,7 @@ def _fault_of_trainers(step: Listing) -> str | None:
     # It saves all three or none, but a copy to a bucket brings them in any order.
     names = " ".join((*step.files, *step.folders))
     absent = [part for part in ("optimizer", "scheduler", "rng_state") if part not in names]
-    if LATEST in step.files and not step.folders:
-        return "it lacks DeepSpeed's folder"
-    if LATEST in step.files:  # that folder has the first two
+    if LATEST in step.files:  # DeepSpeed's folder has the first two
         return "it lacks Trainer's 'rng_state'" if "rng_state" in absent else None
     return f"it lacks Trainer's {listed(absent)}" if 0 < len(absent) < 3 else None
 

@@ -304,6 +304,13 @@ def test_trainer_needs_every_ranks_random_state_in_a_world_that_may_change(tmp_p
     assert newest(tmp_path) == "checkpoint-1"
 
 
+def test_the_empty_file_that_trainer_writes_first_under_zero_3_is_no_step(tmp_path):
+    (tmp_path / "checkpoint-1").mkdir()
+    save_file({}, tmp_path / "checkpoint-1/model.safetensors")
+    with pytest.raises(CorruptCheckpointError, match="holds no tensors"):
+        shardload.latest(tmp_path)
+
+
 def test_trainer_needs_the_folder_that_deepspeed_names(tmp_path):
     trainers_step(tmp_path / "checkpoint-1")
     (trainers_step(tmp_path / "checkpoint-2") / "latest").write_text("global_step2")
