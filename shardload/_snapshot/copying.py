@@ -1,8 +1,7 @@
 """Copies whole objects into files. To a session it is a load, whose records tile each object."""
 
 import mmap
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -79,8 +78,9 @@ class _Copy:
         reading, own = builder.reading, list[Record]()
         if reading.checksum and file.size:
             cached = CachedFile(self._source, file, index, b"", reading.fresh)
+            steps: list[Callable[[], None]]
             steps = [self._ask_the_store, partial(self._look_inside, builder, cached)]
-            in_parallel(self._source, operator.call, steps)
+            in_parallel(self._source, lambda step: step(), steps)
             if self._zip:
                 own = list(self._zip.records())
             elif self._announces_crcs and not self._stored:
