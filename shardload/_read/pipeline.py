@@ -32,7 +32,7 @@ class Pipeline:
         for_disk: bool,
     ) -> None:
         self._context = context
-        self._concurrency = pool.limit
+        self._concurrency, self._is_cache_cold = pool.limit, False
         self._pending: set[Future[Any]] = set()
         self._scanning: ThreadPool | None = None
         self._lanes: Lanes | None = None
@@ -43,11 +43,13 @@ class Pipeline:
     def widen(self, concurrency: int) -> None:
         self._pool.limit = max(self._pool.limit, concurrency)
 
-    def narrow(self, concurrency: int) -> None:
-        self._pool.limit = concurrency
+    def narrow(self, concurrency: int, *, is_cold: bool) -> None:
+        """For reads that all come from the disk cache."""
+        self._pool.limit, self._is_cache_cold = concurrency, is_cold
 
     def restore(self) -> None:
         """Undo `narrow`, also for the reads that are waiting."""
+        self._is_cache_cold = False
         if self._pool.limit < self._concurrency:
             self._pool.limit = self._concurrency
             self._pool.start_all(lambda: None)
@@ -75,7 +77,8 @@ class Pipeline:
         return future
 
     def _carry_out(self, read: Read, into: Destinations | StripeBuffer) -> list[Receipt]:
-        reader = ChunkReader(self._context, self.placer, read, into)
+        context = self._context._replace(is_cold=True) if self._is_cache_cold else self._context
+        reader = ChunkReader(context, self.placer, read, into)
         self.traces.append(reader.run())
         return reader.receipts
 

@@ -211,7 +211,8 @@ class Session(ExitStack):
             return False
         found = tuning.Conditions(is_cached=source.is_in_page_cache(spans[len(spans) // 2]))
         disk, config = store._replace(is_local=True), self._options.config
-        pipeline.narrow(tuning.concurrency(disk, self._node.cores, self._neighbours, config, found))
+        threads = tuning.concurrency(disk, self._node.cores, self._neighbours, config, found)
+        pipeline.narrow(threads, is_cold=found.is_cached is False)
         return True
 
     def _spans(self, requests: Requests) -> list[tuple[File, int, int]]:

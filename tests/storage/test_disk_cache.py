@@ -20,6 +20,7 @@ import fuzz.cache
 import shardload
 from shardload._base.checksums import Crc
 from shardload._read.pipeline import Pipeline
+from shardload._read.reader import ChunkReader
 from shardload._storage.backends.disk import DiskStore
 from shardload._storage.backends.presence import Presence
 from shardload._storage.cache import lease, range_file
@@ -485,6 +486,19 @@ def test_a_load_from_it_has_a_disks_threads(put, load, monkeypatch):
     monkeypatch.setattr(DiskStore, "is_cached", lambda *_: True)
     load(), load(), load(scheme="file")
     assert limits[1] == limits[2]
+
+
+@pytest.mark.parametrize("is_cold", [False, True])
+def test_a_load_from_it_has_a_disks_blocks(is_cold, put, load, monkeypatch):
+    put()
+    seen, run = set(), ChunkReader.run
+    monkeypatch.setattr(ChunkReader, "run", lambda r: seen.add(r._context.is_cold) or run(r))
+    monkeypatch.setattr(DiskStore, "is_cached", lambda *_: not is_cold)
+    load()
+    assert seen == {False}
+    seen.clear()
+    load()
+    assert seen == {is_cold}
 
 
 def test_it_stays_under_its_limit_and_evicts_the_least_recently_used(put, load, folder):
