@@ -1,6 +1,6 @@
 """One step of a run, as far as the run's folder tells of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,8 @@ class Step:
     is_recorded: bool = False
     fault: str | None = None
     earlier: tuple[str, ...] = ()  # the names of up to two folders before it, the nearest first
-    tied_with: tuple["Step", ...] = ()  # older in the list, but nothing says that they are
+    # Before it in the list, although nothing says that they are older.
+    tied_with: tuple["Step", ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def of(cls, listed: str, number: int | None) -> "Step":

@@ -29,7 +29,7 @@ _VERSION_KEYS = (
     *("generation", "ETag", "etag", "blob_id", "sha", "mtime"),
     *("LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
 )
-_WITH_BUCKETS = ("abfs://", "abfss://", "az://", "oss://")
+_WITH_BUCKETS = ("abfs://", "abfss://", "az://")
 _SENT_OPTIONS = ("headers", "auth", "cookies", "params")
 _MISTAKES = (ValueError, TypeError, ImportError, NotImplementedError, AttributeError, KeyError)
 

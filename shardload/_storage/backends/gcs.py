@@ -94,7 +94,8 @@ class TokenStore(SignedStore):
 
     def _list(self, folder: str, **query: str) -> list[str]:
         bucket, _, key = folder.partition("/")
-        prefix, names = key and f"{key}/", []
+        prefix = key and f"{key}/"
+        names: list[str] = []
         query |= {"prefix": prefix, "fields": "items/name,prefixes,nextPageToken"}
         while True:
             url = f"{self.sdk.fs.base}b/{quote(bucket)}/o?{urlencode(query, quote_via=quote)}"
