@@ -20,13 +20,13 @@ loopback.apply()
 import ray.train  # noqa: E402
 import s3fs  # noqa: E402
 import torch  # noqa: E402
-from pyarrow.fs import FileSelector, S3FileSystem  # noqa: E402
+from pyarrow.fs import FileSelector  # noqa: E402
 from ray.train.torch import TorchTrainer  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
 import shardload  # noqa: E402
-from integration.support.ray_train import manager_of  # noqa: E402
+from integration.support.ray_train import arrow_filesystem, manager_of  # noqa: E402
 from shardload._ray.start import start_local_ray  # noqa: E402
 from shardload._storage.sink import Sink  # noqa: E402
 from tests.support import minio  # noqa: E402
@@ -138,8 +138,7 @@ def _plan(count, seed):
 
 def run(options, notes, count, seed=0):
     """`options` are those of a MinIO server."""
-    login = {"access_key": options["key"], "secret_key": options["secret"], "region": "us-east-1"}
-    filesystem = S3FileSystem(**login, endpoint_override=options["endpoint_url"])
+    filesystem = arrow_filesystem(options)
     kills, steps = _plan(count, seed)
 
     def fit(loop, workers, failures):

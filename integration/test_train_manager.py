@@ -19,13 +19,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fsspec.implementations.local import LocalFileSystem
-from pyarrow.fs import FSSpecHandler, PyFileSystem
+from pyarrow.fs import FileSelector, FSSpecHandler, PyFileSystem
 from ray.train import Checkpoint, CheckpointConfig, Result, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 import shardload
 from fuzz import ray_train as kills
-from integration.support.ray_train import manager_of
+from integration.support.ray_train import arrow_filesystem, manager_of
 from shardload._hosts.ray_train import reports
 from shardload._storage.sink import Sink
 from shardload.train import CheckpointManager, LoadCallback, get_shard, restore
@@ -286,27 +286,37 @@ class Opaque(LocalFileSystem):
 
 @pytest.mark.slow
 @pytest.mark.minio
-@pytest.mark.parametrize("kind", ["s3fs", "opaque"])
-def test_other_filesystems(kind, cluster, minio, tmp_path, capfd):
+@pytest.mark.parametrize("kind", ["s3", "s3fs", "opaque"])
+def test_saving_and_falling_back_on_other_filesystems(kind, cluster, minio, tmp_path, capfd):
+    def empty_the_newest():
+        newest = ray.train.get_checkpoint()
+        newest.filesystem.open_output_stream(f"{newest.path}/step-2.pt").close()
+
     def loop():
-        for start in None, 2:
+        for start, steps in (None, [0, 1, 2]), (1, [2, 3]), (3, [4]):
             with manager_of(run := training(start or 0)) as manager:
-                assert manager.restore() == start
-                for step in range(3) if start is None else [3]:
+                step, said = restored(manager)
+                assert (step, len(said)) == (start, start == 1)
+                for step in steps:
                     run.step()
                     manager.save(step, metrics={"step": step})
                 assert manager.steps() == [step - 1, step]
+            if start is None:
+                on_rank_zero(empty_the_newest)
         return run.model.module[0].weight.tolist()
 
-    fs, path = (s3fs.S3FileSystem(**minio), "bucket") if kind == "s3fs" else (Opaque(), tmp_path)
-    config = RunConfig(
-        kind,
-        str(path),
-        PyFileSystem(FSSpecHandler(fs)),
-        checkpoint_config=CheckpointConfig(num_to_keep=2),
-    )
+    filesystem = {
+        "s3": arrow_filesystem(minio),
+        "s3fs": PyFileSystem(FSSpecHandler(s3fs.S3FileSystem(**minio))),
+        "opaque": PyFileSystem(FSSpecHandler(Opaque())),
+    }[kind]
+    path = str(tmp_path) if kind == "opaque" else "bucket"
+    config = RunConfig(kind, path, filesystem, checkpoint_config=CheckpointConfig(num_to_keep=2))
     scaling = ScalingConfig(num_workers=2)
     result = TorchTrainer(loop, scaling_config=scaling, run_config=config).fit()
     shardload.load_into(model := make_model(), result.checkpoint)
     assert model[0].weight.tolist() == result.return_value
+    files = filesystem.get_file_info(FileSelector(result.path, recursive=True))
+    kept = sorted(file.base_name for file in files if file.is_file and "/step-" in file.path)
+    assert kept == ["DAMAGED", "step-2.pt", "step-3.pt", "step-4.pt"]
     assert minio["secret"] not in "".join(capfd.readouterr())

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray.train
 import torch
-from ray.train import Checkpoint, CheckpointConsistencyMode, CheckpointUploadMode
+from ray.train import Checkpoint
 
 from shardload._base.errors import WorldError
 from shardload._distributed.channel import Channel
@@ -36,7 +36,8 @@ def _name_of(path: str) -> str:
 
 def registered(timeout_s: float | None = None) -> list[str]:
     """The checkpoints' names, once Ray has every report so far and has applied `num_to_keep`."""
-    found = ray.train.get_all_reported_checkpoints(CheckpointConsistencyMode.COMMITTED, timeout_s)
+    mode = ray.train.CheckpointConsistencyMode.COMMITTED  # it does not wait for validations
+    found = ray.train.get_all_reported_checkpoints(mode, timeout_s)
     return [_name_of(each.checkpoint.path) for each in found]
 
 
@@ -80,7 +81,7 @@ def report(name: str, metrics: str, wait: Callable[[], None] = lambda: None) -> 
         json.loads(metrics),
         checkpoint_of(name),
         checkpoint_dir_name=name,
-        checkpoint_upload_mode=CheckpointUploadMode.ASYNC,
+        checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC,
         delete_local_checkpoint_after_upload=False,
         checkpoint_upload_fn=upload,
     )
