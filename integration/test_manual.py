@@ -22,6 +22,13 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
+def write_llama(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=64, num_hidden_layers=2)
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
 @pytest.fixture
 def run(cluster, bucket, tmp_path):
     """Runs Python where s3:// and gs:// have bucket/model.pt, and a ZeRO folder bucket/run."""
@@ -100,10 +107,11 @@ def test_a_refresh_of_actors_reads_each_byte_once_and_survives_a_damaged_file(ru
     [p for p in PAGES if blocks(p, "python") and p.name != "serving.md"],
     ids=lambda p: p.name,
 )
-def test_the_python_in_the_manual(page, run):
-    assert "reached the end" in run(
-        "-c", "\n".join([*blocks(page, "python"), "print('reached the end')"])
-    )
+def test_the_python_in_the_manual(page, run, bucket):
+    program = "\n".join([*blocks(page, "python"), "print('reached the end')"])
+    if "s3://bucket/llama" in program:
+        write_llama(bucket.folder / "llama")
+    assert "reached the end" in run("-c", program)
 
 
 @pytest.mark.parametrize(
