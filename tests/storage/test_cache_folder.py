@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -98,3 +99,36 @@ def test_what_else_is_in_the_folder_is_left_alone(tmp_path):
     (tmp_path / "v1").chmod(0o700)
     CacheFolder(config).reserve(MIB).close()
     assert all(path.exists() for path in own)
+
+
+def test_a_range_that_is_published_while_room_is_made_counts(tmp_path, monkeypatch):
+    cache, scandir = CacheFolder(Config(cache_dir=tmp_path, cache_bytes=1 << 20)), os.scandir
+
+    def list_then_publish(path):
+        listed = list(scandir(path))
+        if unpublished.exists():
+            unpublished.rename(entry.path / "0-700000")
+        return contextlib.nullcontext(listed)
+
+    with cache.entry("ranges", "a") as entry, cache.reserve(0) as other:
+        (unpublished := entry.path / f"tmp-{other.owner}-0-700000").write_bytes(os.urandom(700_000))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "scandir", list_then_publish)
+            patch.setattr(type(cache.path), "glob", lambda *_: [])
+            assert cache.reserve(700_000) is None
+
+
+def test_an_entry_that_is_made_while_room_is_made_counts(tmp_path, monkeypatch):
+    cache, listdir = CacheFolder(Config(cache_dir=tmp_path, cache_bytes=1 << 20)), os.listdir
+
+    def list_then_write(folder):
+        names = listdir(folder)
+        if other.nbytes:
+            entry = held.enter_context(cache.entry("ranges", "a"))
+            (entry.path / "0-700000").write_bytes(os.urandom(700_000))
+            other.spend(700_000)
+        return names
+
+    with contextlib.ExitStack() as held, cache.reserve(700_000) as other:
+        monkeypatch.setattr(os, "listdir", list_then_write)
+        assert cache.reserve(700_000) is None

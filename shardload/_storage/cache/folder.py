@@ -34,6 +34,7 @@ _OWNED = re.compile(r"tmp-([0-9a-f]{32})-")
 # With no limit given, the cache may take this much of what is free or already its own.
 _SHARE_OF_DISK = 0.8
 _WAIT_S = 5.0
+_MOST_LISTINGS = 16  # of a folder whose files keep being renamed
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -192,8 +193,7 @@ class CacheFolder:
     def _survey(self, folder: int, keep: Collection[str]) -> tuple[int, list[tuple[int, str, int]]]:
         """The bytes that are in use, and the last use, name and size of each idle entry."""
         held, idle, owners = 0, [], set()
-        # Reservations first: bytes written meanwhile are then counted twice, and not missed.
-        for name in sorted(os.listdir(folder), key=lambda name: not name.startswith("reserved-")):
+        for name in _reservations_first(folder):
             if name.startswith("removed-") or not _OWN_NAME.fullmatch(name):
                 continue
             try:
@@ -253,6 +253,12 @@ class CacheFolder:
         return fd
 
 
+def _reservations_first(folder: int) -> Iterator[str]:
+    """So that bytes written meanwhile, even in a new entry, are counted twice and not missed."""
+    yield from (name for name in os.listdir(folder) if name.startswith("reserved-"))
+    yield from (name for name in os.listdir(folder) if not name.startswith("reserved-"))
+
+
 def _check_private(path: Path, status: os.stat_result) -> None:
     if status.st_uid != os.geteuid():
         cause = "belongs to another user"
@@ -295,15 +301,32 @@ def _clear_unfinished(folder: int, entry: int, owners: set[str], *, is_held: boo
 
 def _disk_bytes(path: str | Path, inodes: set[int]) -> int:
     """Blocks, not lengths: files may have holes, or several names."""
-    total = 0
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as found:
-        total += os.lstat(path).st_blocks * 512
+    try:
+        total = os.lstat(path).st_blocks * 512
+        for _ in range(_MOST_LISTINGS):
+            nbytes, is_complete = _uncounted_bytes(path, inodes)
+            total += nbytes
+            if is_complete:
+                break
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return total
+
+
+def _uncounted_bytes(path: str | Path, inodes: set[int]) -> tuple[int, bool]:
+    """And whether all that was listed was still there. A load renames what it publishes."""
+    total, is_complete = 0, True
+    with os.scandir(path) as found:
         for item in found:
             is_reserved = item.name.endswith(UNFINISHED) and _OWNED.match(item.name)
-            with contextlib.suppress(FileNotFoundError):
+            if is_reserved or item.inode() in inodes:
+                continue
+            try:
                 if item.is_dir(follow_symlinks=False):
                     total += _disk_bytes(item.path, inodes)
-                elif not is_reserved and item.inode() not in inodes:
+                else:
                     total += item.stat(follow_symlinks=False).st_blocks * 512
-                    inodes.add(item.inode())
-    return total
+                inodes.add(item.inode())
+            except FileNotFoundError:
+                is_complete = False
+    return total, is_complete
