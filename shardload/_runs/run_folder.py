@@ -10,7 +10,7 @@ from shardload._base.text import listed
 from shardload._runs import completeness, listing
 from shardload._runs.file_versions import Version, look_up
 from shardload._runs.lineage import Lineage
-from shardload._runs.listing import Step
+from shardload._runs.step import Step
 from shardload._runs.step_file import Header
 from shardload._runs.step_names import own_name, own_number
 from shardload._storage.location import Location
@@ -38,14 +38,14 @@ class RunFolder:
         with Source(self.location, self._config) as source:
             names = listing.names_in(source)
             steps = _own_files(names)
-            if not steps and (others := listing.own_steps(names)):
+            if not steps and (others := listing.steps_among(source, names)):
                 raise MismatchError(
                     f"{self.location.name} holds {listed([step.name for step in others], 3)}, "
                     "which a CheckpointManager did not write there. Load the newest with "
                     "load_into(model, shardload.latest(folder)), and give the manager a new folder."
                 )
         self._known = {step.name for step in steps}
-        return list(steps.values())[::-1]
+        return [step.number for step in reversed(steps)]
 
     def version(self, number: int) -> Version:
         with Source(self.location, self._config) as source:
@@ -54,16 +54,16 @@ class RunFolder:
     def complete_steps(self) -> list[int]:
         with Source(self.location, self._config) as source:
             steps = _own_files(listing.names_in(source))
-            return [n for step, n in steps.items() if self._is_complete(source, step, n)]
+            return [step.number for step in steps if self._is_complete(source, step)]
 
-    def _is_complete(self, source: Source, step: Step, number: int) -> bool:
+    def _is_complete(self, source: Source, step: Step) -> bool:
         try:
-            _, version = look_up(source, number)
+            _, version = look_up(source, step.number)
             if version not in self._complete:
                 self._complete[version] = completeness.why_incomplete(source, step) is None
         except (FileNotFoundError, UnsupportedFormatError):
             return False
-        return self._complete[version] and self.damaged.get(number) != version
+        return self._complete[version] and self.damaged.get(step.number) != version
 
     def before_upload(self, header: Header) -> None:
         self.lineage.add(header)  # even if the save seems to fail, its commit may have been made
@@ -75,7 +75,7 @@ class RunFolder:
         """It never raises, since the step is saved. What fails is tried again after the next."""
         with self._warning("keeps its old steps for now"), self._opened() as (source, sink):
             names, lineage = listing.names_in(source), self.lineage
-            present = {header.step, *_own_files(names).values()}
+            present = {header.step, *(step.number for step in _own_files(names))}
             lineage.forget({*lineage.numbers} - present)
             for number in [number for number in self.damaged if number < header.step]:
                 with self._warning(f"still has its damaged step {number}"):
@@ -108,7 +108,7 @@ class RunFolder:
     def _note_strangers(self, names: list[str], newest: int) -> None:
         ours = set(self.lineage.numbers)
         new = [name for name in names if name not in self._known]
-        if steps := [step.name for step, n in _own_files(new).items() if n not in ours]:
+        if steps := [step.name for step in _own_files(new) if step.number not in ours]:
             self.warnings.append(
                 f"{self.location.name}: another job has saved {listed(steps, 3)}. A restore takes "
                 "the newest step of either job, so give each a folder of its own."
@@ -136,7 +136,5 @@ class RunFolder:
             self.warnings.append(f"{self.location.name} {what}: {error}")
 
 
-def _own_files(names: list[str]) -> dict[Step, int]:
-    """Each with its number, oldest first."""
-    steps = (step for step in listing.own_steps(names) if not step.is_folder)
-    return {step: step.number for step in steps if step.number is not None}
+def _own_files(names: list[str]) -> list[Step]:
+    return [step for step in listing.own_steps(names) if not step.is_folder]

@@ -13,6 +13,7 @@ from shardload._base.text import listed, quoted
 from shardload._distributed.process_groups import channel_for
 from shardload._formats.manifest_builder import ParseOptions
 from shardload._formats.naming import name_tensors
+from shardload._formats.torch import torch_zip
 from shardload._model import restoration
 from shardload._model.changes import Changes
 from shardload._model.names import ModelNames
@@ -34,6 +35,7 @@ from shardload._runs.step_file import (
 )
 from shardload._runs.training_state import TrainingState
 from shardload._storage.location import Location
+from shardload._storage.source import Source
 from shardload._types.tree import Call, mapping_of
 
 
@@ -53,26 +55,28 @@ def restore_step(
     channel = channel_for(group, held.device or "auto")
     options = LoadOptions(location, ParseOptions(), Selection(), config or Config(), progress=None)
     changes = Changes(has_optimizer=bool(held.optimizers))
-    has_opened = False
 
     def use(checkpoint: Checkpoint) -> _Step:
-        nonlocal has_opened
-        has_opened = True
         saved = channel.together(lambda: _Step(checkpoint, held, step))
         saved.objects.read()  # first, since it changes nothing
         restoration.restore(checkpoint, saved.request(changes), saved.weights)
         return saved
 
-    try:
-        saved = run(options, channel, use)
-    except BaseException as error:
-        if isinstance(error, UnsupportedFormatError) and not has_opened:
-            raise damaged(location.name, "it is not a torch.save file any more") from error
-        with changes.stated_on_error():
-            raise
     with changes.stated_on_error():
+        try:
+            saved = run(options, channel, use)
+        except UnsupportedFormatError as error:
+            if channel.from_leader(lambda: _is_zip(options)):  # a newer writer's, perhaps
+                raise
+            raise damaged(location.name, "it does not start as a torch.save file does") from error
         channel.together(saved.finish)
     return saved.header
+
+
+def _is_zip(options: LoadOptions) -> bool:
+    with Source(options.location, options.config) as source:
+        file, _ = source.stat(options.location.path, 1)
+        return torch_zip.matches(bytes(source.read(file, 0, min(file.size, 4), fresh=True)))
 
 
 class _Step:

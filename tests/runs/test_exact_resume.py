@@ -72,10 +72,20 @@ def test_saving_draws_no_random_number_even_when_it_retries(scheme, bucket):
     want = draws()
     seed_all(3)
     bucket.writes.fail("part", "error")
+    hiccups = [503]
+
+    def fail_a_listing(request):
+        if "delimiter" in request.query and bucket.writes.sent("commit") and hiccups:
+            request.refuse(hiccups.pop(), "SlowDown")
+            return True
+        return False
+
+    bucket.intercept = fail_a_listing
     with run.manager(**bucket.at("run", scheme), keep=1) as manager:
         manager.save(0)  # its loader has not begun, and so draws a seed
         manager.save(1)
     assert draws() == want
+    assert scheme == "file" or not hiccups
 
 
 def test_a_half_used_gaussian_pair_and_another_numpy_generator_are_restored(tmp_path):
