@@ -13,7 +13,7 @@ from shardload._storage.location import Location
 from shardload._storage.secrets import scrub
 from shardload._storage.source import Interrupted, Source
 from shardload._storage.store import NoChecksum, Stalled, Transient
-from tests.support.bucket import Kept
+from tests.support.bucket import PATIENT, Kept
 
 DATA = bytes(range(256)) * 4
 
@@ -47,7 +47,7 @@ def where(bucket):
     [(408, ""), (429, ""), (500, ""), (502, ""), (503, ""), (522, ""), (400, "RequestTimeout")],
 )
 def test_a_passing_refusal_is_retried(status, code, bucket, where):
-    source, file = pin(where)
+    source, file = pin(where, **PATIENT)
     answer_next(bucket, status, body=f"<Code>{code}</Code>")
     assert (source.read(file, 100, 200), source.retries) == (DATA[100:200], 1)
 
