@@ -67,9 +67,14 @@ class RunFolder:
 
     def before_upload(self, header: Header) -> None:
         self.lineage.add(header)  # even if the save seems to fail, its commit may have been made
-        if header.step in self.damaged:
+        if header.step not in self.damaged:
+            return
+        try:
             with self._opened() as (source, sink):
                 self._set_aside(source, sink, header.step)
+        except Exception as error:
+            error.add_note(f"The damaged {own_name(header.step)} could not be moved aside.")
+            raise
 
     def after_commit(self, header: Header) -> None:
         """It never raises, since the step is saved. What fails is tried again after the next."""

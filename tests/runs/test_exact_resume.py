@@ -20,7 +20,7 @@ from shardload import CheckpointManager, MismatchError
 from shardload._runs import random_states
 from shardload._storage.sink import Sink
 from tests.support.compare import assert_same
-from tests.support.runs import Box, Run, draws, make_model, seed_all
+from tests.support.runs import Box, Run, draws, make_model, said, seed_all
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:shardload")
 
@@ -364,7 +364,7 @@ def test_what_the_step_lacks_is_an_error_and_what_the_run_lacks_a_warning(tmp_pa
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         restore(tmp_path, other)
-    assert ["also holds 'a', 'b', 'optimizers'" in str(w.message) for w in caught] == [True]
+    assert ["also holds 'a', 'b', 'optimizers'" in text for text in said(caught)] == [True]
 
 
 @pytest.mark.parametrize(

@@ -240,3 +240,20 @@ def test_a_damaged_step_that_another_job_has_saved_anew_stays(scheme, bucket):
     with pytest.raises(FileExistsError, match="Another job may be saving"), second:
         second.save(1)
     assert contents(folder) == before
+
+
+def test_a_damaged_step_that_cannot_be_moved_stays_until_it_can(bucket):
+    model, (uri, options) = saved(bucket.folder / "run", [0, 1]), bucket.at("run").values()
+    cut(bucket.folder / "run/step-1.pt")
+    options["s3_additional_kwargs"] = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
+    before, run = contents(bucket.folder), CheckpointManager(uri, model, storage_options=options)
+    with pytest.warns(UserWarning, match="is damaged"):
+        run.restore()
+    bucket.writes.fail("copy", "deny")
+    with pytest.raises(PermissionError, match="could not be moved aside"), run:
+        run.save(1)
+    assert (contents(bucket.folder), bucket.writes.uploads) == (before, {})
+    run.save(1)
+    assert run.steps() == [0, 1]
+    headers = bucket.writes.sent("copy")[-1].headers
+    assert headers["x-amz-copy-source-server-side-encryption-customer-key"]

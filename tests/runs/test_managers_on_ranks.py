@@ -9,7 +9,7 @@ from torch import nn
 import shardload
 from shardload import CheckpointManager, MismatchError
 from tests.support.bucket import patient
-from tests.support.runs import Box, flip
+from tests.support.runs import Box, flip, said
 from tests.support.simulated import outcomes_of_ranks, run_ranks
 
 
@@ -62,7 +62,7 @@ def test_on_another_world_no_rank_gets_anyones_own_state(size, tmp_path):
     save(2, tmp_path)
     with pytest.warns(UserWarning, match=f"world of 2, and this one has {size}") as caught:
         assert restore(size, tmp_path) == [(0, 0, 0, 9)] * size
-    assert len(caught) == size
+    assert len(said(caught)) == size
 
 
 def test_a_rank_reads_no_other_ranks_state(bucket):
@@ -77,7 +77,7 @@ def test_damage_to_one_ranks_own_state_makes_all_fall_back(name, tmp_path):
     flip(tmp_path / "step-1.pt", f"ranks.1.{name}")
     with pytest.warns(UserWarning, match="step-1.pt is damaged") as caught:
         assert restore(3, tmp_path) == [(0, 0, 0, 0), (0, 1, 1, 1), (0, 0, 2, 2)]
-    assert len(caught) == 3
+    assert len(said(caught)) == 3
 
 
 def test_a_failed_save_reaches_all_ranks_even_if_one_has_heard_of_it(bucket):

@@ -12,7 +12,7 @@ import shardload
 from shardload import CheckpointManager, Config
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
-from tests.support.runs import cut
+from tests.support.runs import cut, said
 from tests.support.sinks import contents, write_all
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -81,7 +81,7 @@ def test_two_jobs_neither_remove_nor_overwrite_each_others_steps(scheme, bucket)
         for step, run in enumerate([first, second] * 2):
             with run:
                 run.save(step)
-    assert (first.steps(), len(caught)) == ([2, 3], 3)
+    assert (first.steps(), len(said(caught))) == ([2, 3], 3)
     before = contents(bucket.folder)
     first.save(3)
     with pytest.raises(FileExistsError, match="Another job may be saving"):
@@ -163,7 +163,7 @@ def test_what_a_kill_left_under_a_number_that_is_skipped_gets_one_warning(tmp_pa
         killed.begin("step-1.pt", 3)
         with pytest.warns(UserWarning, match="a save that was killed") as caught:
             saved([2, 3], tmp_path)
-        assert (len(caught), len(os.listdir(tmp_path))) == (1, 3)
+        assert (len(said(caught)), len(os.listdir(tmp_path))) == (1, 3)
 
 
 def test_save_returns_before_the_file_is_written(tmp_path):

@@ -88,6 +88,11 @@ class Run:
         return losses
 
 
+def said(caught):
+    """Of recorded warnings, ours. A garbage collection may add others at any time."""
+    return [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 

@@ -193,9 +193,12 @@ class S3Uploader(BucketUploader):
         parts = Parts(file.size, max(_COPY_BYTES, -(-file.size // 10_000)))
         own = {"UploadId": self._call(new_path, "create_multipart_upload")["UploadId"]}
 
+        extra = self._sdk.fs.s3_additional_kwargs
+        key = {f"CopySource{k}": v for k, v in extra.items() if k.startswith("SSECustomer")}
+
         def copy(index: int) -> dict[str, Any]:
             start, stop = parts.span(index)
-            source: dict[str, Any] = {"CopySource": self._sdk.locate(file.path)}
+            source = {"CopySource": self._sdk.locate(file.path), **key}
             source |= {"CopySourceIfMatch": file.version} if file.version else {}
             source |= {"CopySourceRange": f"bytes={start}-{stop - 1}"} if parts.count > 1 else {}
             part = self._call(new_path, "upload_part_copy", PartNumber=index + 1, **own, **source)
