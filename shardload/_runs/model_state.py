@@ -21,9 +21,9 @@ class ModelState:
         self._uri = uri
         writable.require_unmanaged(uri, model, dict(model.named_parameters()))
         saved: Any = model.state_dict()  # first, since it makes FSDP2 put its shards back
-        self.entries: Any = OrderedDict((unwrapped(model, k), v) for k, v in saved.items())
+        self.entries = OrderedDict((unwrapped(model, k), v) for k, v in saved.items())
         if versions := getattr(saved, "_metadata", None):
-            self.entries._metadata = OrderedDict(
+            vars(self.entries)["_metadata"] = OrderedDict(
                 (unwrapped(model, path), version) for path, version in versions.items()
             )
         parameters = {
