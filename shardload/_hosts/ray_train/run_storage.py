@@ -61,8 +61,8 @@ class RunStorage:
     def __init__(self, storage_options: Mapping[str, Any] | None, config: Config | None) -> None:
         if config is not None and not isinstance(config, Config):
             raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
-        filesystem, path = internals.train_storage()
-        self.location = Location.of(Checkpoint(path, filesystem), storage_options)
+        self._filesystem, self._path = internals.train_storage()
+        self.location = Location.of(Checkpoint(self._path, self._filesystem), storage_options)
         self.config = config or Config()
 
     def file_of(self, step: StepFolder) -> Location:
@@ -127,9 +127,8 @@ class RunStorage:
     def begin(self, step: StepFolder) -> None:
         """S3 shows nothing of an upload until it ends. By its folder, a killed one is found."""
         if self.location.scheme == "s3":
-            folder = reports.checkpoint_of(step.name)
             with suppress(OSError):  # then the upload says what is wrong
-                folder.filesystem.create_dir(folder.path)
+                self._filesystem.create_dir(f"{self._path}/{step.name}")
 
     def metrics_of(self, steps: Sequence[StepFolder]) -> list[tuple[StepFolder, str]]:
         """Those that are damaged are marked, and left out."""
@@ -158,8 +157,7 @@ class RunStorage:
             try:
                 with Sink(self.location, self.config) as sink, suppress(PermissionError):
                     sink.abort_all(step.file)  # which takes a right of its own
-                folder = reports.checkpoint_of(step.name)
-                folder.filesystem.delete_dir(folder.path)
+                self._filesystem.delete_dir(f"{self._path}/{step.name}")
             except FileNotFoundError:
                 pass
             except (OSError, ShardloadError) as error:
