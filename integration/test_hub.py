@@ -105,3 +105,12 @@ def test_a_rate_limit_is_waited_out(form, scheme, hub, monkeypatch, caplog):
     assert_same(shardload.load(**hub.at("x.pt", scheme)), STATE)
     assert max(waits) == pytest.approx(300 if form == "too long" else 100, abs=50)
     assert "as the store asks" in caplog.text
+
+
+def test_a_missing_repository_is_no_new_run(hub):
+    hub.put("run/step-1.pt", STATE)
+    options = {"storage_options": hub.at("")["storage_options"]}
+    assert shardload.latest("hf://org/model/run", **options) == "hf://org/model/run/step-1.pt"
+    assert shardload.latest("hf://org/model/absent", **options) is None
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        shardload.latest("hf://org/other/run", **options)

@@ -25,8 +25,8 @@ def latest(
 
     It knows the steps of `CheckpointManager`, Trainer, Accelerate, DeepSpeed, Lightning and Ray
     Train, and names like `step-100`. Each newer step that is unfinished or damaged is logged as a
-    warning. Returns None if the folder does not exist or has no steps, and raises
-    `CorruptCheckpointError` if it has steps but none is complete.
+    warning. Returns None if the run is new. Raises `CorruptCheckpointError` if no step is complete,
+    and `UnsupportedFormatError` if the names of its checkpoints do not say which is the newest.
 
     Args:
         folder: The run's folder, as a path or a URI.

@@ -21,6 +21,7 @@ from shardload._storage.source import Source
 from shardload._types.tree import mapping_of, nodes_in
 
 _NO_WEIGHTS = re.compile(r"(?s)\..*|.*\.(json|jinja|txt|md|py|yaml|tmp)")
+_MERGED = re.compile(r"(^|/)(pytorch_)?model[^/]*\.(bin|safetensors)$")
 _RANDOM_STATE = re.compile(r"rng_state_[0-9]+\.pth")
 
 
@@ -48,8 +49,8 @@ def _fault_of_folder(source: Source, step: Step, path: str) -> str | None:
         return fault
     is_trainers = TRAINING_ARGS in folders[""].files
     is_known_whole = step.is_recorded or (is_trainers and len(folders) == 1)
-    if not is_known_whole and (lacked := _lacked(source, step, paths)):
-        return f"it lacks files that {quoted(step.earlier[0])} has: {listed(lacked, 4)}"
+    if not is_known_whole and (fault := _lacks(source, step, paths)):
+        return fault
     if not step.is_recorded and not any(map(discovery.has_checkpoint, folders.values())):
         names = map(posixpath.basename, paths)
         others = [n for n in names if not (_NO_WEIGHTS.fullmatch(n) or trainer_state.is_named(n))]
@@ -76,7 +77,7 @@ def _folders(source: Source, top: str, paths: list[str]) -> dict[str, Listing]:
     return {b: Listing.of_names(p, source.store.name(p), names[b]) for b, p in whole.items()}
 
 
-def _lacked(source: Source, step: Step, paths: list[str]) -> list[str]:
+def _lacks(source: Source, step: Step, paths: list[str]) -> str | None:
     """Where no file marks the end of a save, the steps before show what else was to come."""
 
     def kinds_of(name: str) -> Counter[str]:
@@ -85,16 +86,22 @@ def _lacked(source: Source, step: Step, paths: list[str]) -> list[str]:
             return end_marks.saved_kinds(source.files_under(path))
         return Counter()
 
-    own = end_marks.saved_kinds(paths)
-    before = kinds_of(step.earlier[0]) if step.earlier else own
+    own, earlier = end_marks.saved_kinds(paths), step.earlier
+    before = kinds_of(earlier[0]) if earlier else own
+    if before < own and len(earlier) > 1:  # that one may be unfinished too
+        before, earlier = kinds_of(earlier[1]), earlier[1:]
     # New names show a new way of saving. But under ZeRO-3, Trainer writes a file and removes it.
     if not own < before and before[TRAINER_STATE] <= own[TRAINER_STATE]:
-        return []
+        return None
     ranks = end_marks.ranks_of(paths)  # the run may have gone on with fewer
     lacked = Counter({k: n for k, n in (before - own).items() if not ranks or own[k] != ranks})
-    if len(step.earlier) > 1 and not any(map(end_marks.is_needed_to_resume, lacked)):
-        lacked &= kinds_of(step.earlier[1]) - own
-    return sorted(lacked)
+    if ranks and own[TRAINER_STATE]:  # Trainer resumes from the shards, which users merge later
+        lacked = Counter({k: n for k, n in lacked.items() if not _MERGED.search(k)})
+    if lacked and len(earlier) > 1 and not any(map(end_marks.is_needed_to_resume, lacked)):
+        lacked &= kinds_of(earlier[1]) - own
+    if not lacked:
+        return None
+    return f"it lacks files that {quoted(earlier[0])} has: {listed(sorted(lacked), 4)}"
 
 
 def _read_folders(builder: ManifestBuilder, folders: dict[str, Listing]) -> bool:

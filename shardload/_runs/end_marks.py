@@ -17,6 +17,7 @@ TRAINING_ARGS, TRAINER_STATE = "training_args.bin", "trainer_state.json"
 PICKLE = ".pkl"  # Accelerate's name for some of its torch files
 _ACCELERATE_STATE = "random_states_0.pkl"
 _NUMBER = re.compile(r"[0-9]+")
+_HIDDEN = re.compile(r"(^|/)\.(?!metadata$)")
 
 
 def fault_of(name: str, folders: dict[str, Listing]) -> str | None:
@@ -57,7 +58,7 @@ def _lacks(name: str, writer: str) -> str:
 def saved_kinds(paths: Iterable[str]) -> Counter[str]:
     """How many files of saved state there are under each name, with * for its numbers."""
     kinds: Counter[str] = Counter()
-    for path in paths:
+    for path in (each for each in paths if not _HIDDEN.search(each)):
         name = posixpath.basename(path)
         if name.endswith((*SUFFIXES, PICKLE)) or name in (METADATA, LATEST, TRAINER_STATE):
             kind = _NUMBER.sub("*", path)

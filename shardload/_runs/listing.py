@@ -2,11 +2,16 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
 
-from shardload._base.errors import CorruptCheckpointError, UnsupportedFormatError
+from shardload._base.errors import (
+    CorruptCheckpointError,
+    UnsafeCheckpointError,
+    UnsupportedFormatError,
+)
 from shardload._base.text import listed, quoted
 from shardload._formats.discovery import folder as discovery
 from shardload._formats.listing import LATEST, Listing
@@ -20,13 +25,26 @@ from shardload._storage.source import Source
 log = logging.getLogger("shardload")
 
 _DEEPEST = 3  # lightning_logs/version_0/checkpoints
+_QUERY = re.compile(r"\?\w+=")  # as in pyarrow's URIs, which Ray Train takes
+_MISTAKES = (
+    (r"/[a-z][a-z0-9]+:/", "Pass a URI as a string, with '://': pathlib drops one of the slashes."),
+    (r"\*", "Pass the folder that holds the run's steps, and no pattern."),
+)
 
 
 def names_in(source: Source) -> list[str]:
     """Those of subfolders end in "/". Empty if the run's folder does not exist."""
     path, name = source.location.path, source.location.name
+    if source.location.scheme != "file" and _QUERY.search(path):
+        raise UnsupportedFormatError(
+            f"{name.partition('?')[0]} cannot be listed with a query in its URI. Pass a path or a "
+            "bucket's URI, and the store's settings as storage_options."
+        )
     if names := _names_in(source, path):
         return names
+    for pattern, advice in _MISTAKES:
+        if re.search(pattern, path) and not source.location.is_parsed_by_fsspec:
+            raise FileNotFoundError(f"{name} does not exist. {advice}")
     source.require_bucket(path)
     try:
         source.stat(path, 1)
@@ -64,11 +82,15 @@ def _names_in(source: Source, path: str) -> list[str]:
 
 def _runs_in(source: Source, below: str, names: list[str]) -> dict[str, list[Step]]:
     top, join = source.location.path, source.store.join
-    if steps := _in_order(source, join(top, below[:-1]) if below else top, names):
+    path = join(top, below[:-1]) if below else top
+    if steps := _in_order(source, path, names):
         return {below[:-1]: _placed(below, steps)}
     runs: dict[str, list[Step]] = {}
     for name in filter(step_names.may_hold_steps, names) if below.count("/") < _DEEPEST else ():
         runs |= _runs_in(source, below + name, _names_in(source, join(top, below + name[:-1])))
+    prefixed = {name: found for name in names if (found := step_names.parse_prefixed(name))}
+    if prefixed and not runs:
+        return {below[:-1]: _placed(below, _by_name(source, path, prefixed))}
     return runs
 
 
@@ -94,8 +116,8 @@ def _in_order(source: Source, path: str, names: list[str]) -> list[Step]:
             log.warning("The steps are judged by their own files alone: %s", error)
     elif ray_train.MARKER in names and step_names.RAY_TRAIN in _families(parsed):
         return ray_train.in_order([], names)
-    if TRAINING_ARGS in names:  # the rest is Trainer's final model, which may be a `global_stepN`
-        parsed = {n: found for n, found in parsed.items() if found.family == step_names.TRAINER}
+    if TRAINING_ARGS in names:  # Trainer's final model, which may be a `global_stepN`
+        parsed = {n: found for n, found in parsed.items() if found.family != step_names.DEEPSPEED}
         return _by_name(source, path, parsed)
     steps = _by_name(source, path, parsed)
     return _up_to_latest(source, path, names, steps) if LATEST in names else steps
@@ -157,7 +179,8 @@ def _up_to_latest(source: Source, path: str, names: list[str], steps: list[Step]
         return None
 
     named = None
-    with contextlib.suppress(*descriptions.FAULTS if steps else ()):  # their own files will tell
+    unusable = *descriptions.FAULTS, UnsafeCheckpointError  # other tools write a whole path there
+    with contextlib.suppress(*unusable if steps else ()):  # their own files will tell
         named = descriptions.read(source, read)
     if named is None or (steps and f"{named}/" not in names):
         return steps

@@ -10,8 +10,7 @@ from shardload._base.errors import (
     UnsupportedFormatError,
 )
 from shardload._base.text import listed, printable, quoted
-from shardload._formats.listing import SUFFIXES
-from shardload._runs import completeness, listing
+from shardload._runs import completeness, listing, unnamed_steps
 from shardload._runs.step import Step
 from shardload._storage.source import Source
 
@@ -22,8 +21,7 @@ def find(source: Source) -> Step | None:
     """None if the folder has no steps."""
     name, names = source.location.name, listing.names_in(source)
     if not (steps := listing.steps_among(source, names)):
-        if others := [n for n in names if _looks_saved(n)]:
-            log.warning("%s holds %s, but nothing that is named as a step", name, listed(others))
+        unnamed_steps.require_none(source, names)
         return None
 
     def fault_of(step: Step) -> str | None:
@@ -65,8 +63,3 @@ def why_incomplete(source: Source, step: Step) -> str | None:
     except SourceChangedError:
         return "it is being written or removed"
     return fault and printable(fault.partition(f" {COPY_IT_AGAIN}")[0])
-
-
-def _looks_saved(name: str) -> bool:
-    is_numbered_folder = name.endswith("/") and any(map(str.isdigit, name))
-    return not name.startswith(".") and (name.endswith(SUFFIXES) or is_numbered_folder)

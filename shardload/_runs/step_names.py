@@ -8,19 +8,19 @@ from shardload._formats.listing import SUFFIXES
 # A step's folder that holds a file of this name is passed over.
 DAMAGED = "DAMAGED"
 # Families: only the numbers of one can be compared.
-TRAINER, RAY_TRAIN, OWN = "checkpoint-N", "checkpoint_DATE", "step-N"
+DEEPSPEED, RAY_TRAIN, OWN = "global_stepN", "checkpoint_DATE", "step-N"
 LIGHTNING_STEP, LIGHTNING_EPOCH, LIGHTNING_LAST = "step=N.ckpt", "epoch=N.ckpt", "last.ckpt"
 
 _N = r"([0-9]{1,18})"
 _DATE = r"([0-9]{4}-[0-9]{2}-[0-9]{2}_[0-9]{2}-[0-9]{2}-[0-9]{2}\.[0-9]{6})"
+_COUNTED = r"(?:checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)[-_]?"
+_SUFFIX = "|".join(map(re.escape, SUFFIXES))
 _OWN = re.compile(r"step-(0|[1-9][0-9]{0,17})(\.pt|/)")
 _OWN_IN_RAY_TRAIN = re.compile(rf"step-{_N}_{_DATE}/")
 _RAY_TRAIN = re.compile(rf"checkpoint_{_DATE}/")
 # Some versions of Trainer write into "tmp-checkpoint-N", and then rename it.
-_NUMBERED = re.compile(
-    rf"(tmp-)?((?:checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)[-_]?){_N}"
-    rf"(?:/|{'|'.join(map(re.escape, SUFFIXES))})"
-)
+_NUMBERED = re.compile(rf"(tmp-)?({_COUNTED}){_N}(?:/|{_SUFFIX})")
+_PREFIXED = re.compile(rf"([A-Za-z][-A-Za-z_]*[-_]{_COUNTED}){_N}(?:{_SUFFIX})")
 _LIGHTNING = re.compile(r"(?s)([^.].*?)(?:-v([0-9]{1,9}))?\.ckpt/?")
 _LIGHTNING_COUNTS = {
     # Not a metric such as "loss_step=0.25" or "loss_epoch=0.25".
@@ -70,6 +70,11 @@ def parse(name: str) -> StepName | None:
     if match := _RAY_TRAIN.fullmatch(name):
         return StepName(RAY_TRAIN, None, match[1])
     return None
+
+
+def parse_prefixed(name: str) -> StepName | None:
+    """Such as "model_step_100.pt". Beside steps with plain names, it is a copy or a by-product."""
+    return StepName(f"{match[1]}N", int(match[2])) if (match := _PREFIXED.fullmatch(name)) else None
 
 
 def is_own(name: str) -> bool:

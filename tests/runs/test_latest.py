@@ -6,11 +6,14 @@ import os
 import pickle
 import random
 import shutil
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint
+from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import save_file
 
 import shardload
@@ -78,6 +81,8 @@ def report(run, names, indices=None):
         ["step-9.pt", "step-10/"],
         ["step-009/", "step-10/"],
         ["step_0.safetensors", "step_1.pt"],
+        ["model_step_9.pt", "model_step_10.pt"],
+        ["checkpoint_epoch9.pth", "checkpoint_epoch10.pth"],
         ["checkpoint-900/", "checkpoint-1000/"],
         ["checkpoint_000009/", "checkpoint_000010/"],
         ["global_step9/", "global_step10/"],
@@ -107,6 +112,7 @@ def test_each_step_in_turn_is_the_latest_once_those_after_it_are_cut(names, tmp_
 def test_what_is_no_step_is_left_out(tmp_path):
     others = [".step-9.pt.0a1b-tmp", "step-9.pt.damaged", "step-9.damaged.pt", "damaged/step-9.pt"]
     others += [".epoch=1-step=9.ckpt", "step-9.json", "step-9.tmp/", "runs/", "best.ckpt"]
+    others += ["best_step_9.pt", "._step-9.pt", "wandb/run-9/", "latest/"]
     assert newest(make(tmp_path, "step-1.pt", *others)) == "step-1.pt"
 
 
@@ -116,11 +122,69 @@ def test_a_folder_with_no_steps_gives_none(scheme, bucket, caplog):
     bucket.put("logs/events.txt", b"text")
     assert in_bucket(bucket, "absent", scheme) is in_bucket(bucket, "logs", scheme) is None
     assert not caplog.messages
-    make(bucket.folder / "run", "model_100.pt")
-    assert in_bucket(bucket, "run", scheme) is None
-    assert "'model_100.pt', but nothing that is named as a step" in caplog.text
+    make(bucket.folder / "run", "model.pt")
     with pytest.raises(UnsupportedFormatError, match="is a file"):
-        in_bucket(bucket, "run/model_100.pt", scheme)
+        in_bucket(bucket, "run/model.pt", scheme)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("model_100.pt", "ckpt.pt", "checkpoint.pth.tar", "best.ckpt", "optimizer.bin"),
+        *("__0_0.distcp", "100/model.pt", "step-5.pt/model.pt", "checkpoints/model.pt"),
+        *("saved/step-5.pt", "a/checkpoint-5/pytorch_model.bin", "a/b/checkpoints/last.ckpt"),
+    ],
+)
+def test_progress_under_another_name_is_no_new_run(name, tmp_path):
+    with pytest.raises(UnsupportedFormatError, match=f"holds '{name}', but nothing that is named"):
+        shardload.latest(make(tmp_path, name))
+
+
+def test_first_weights_data_samples_and_a_final_model_are_no_progress(tmp_path):
+    names = ["resnet50.pth", "elastic.pt", "data/shard_001.pt", "train_001.bin", "._ckpt.pt"]
+    names += ["samples/step-5/a.png", "model-00001-of-00002.safetensors", ".cache/last.pt"]
+    assert shardload.latest(make(tmp_path, *names)) is None
+    final = ["training_args.bin", "global_step5/mp_rank_00_model_states.pt"]
+    assert shardload.latest(make(tmp_path, *final)) is None
+    assert newest(make(tmp_path, "step-5.pt")) == "step-5.pt"
+
+
+def test_a_folder_of_many_subfolders_is_not_searched_to_its_end(bucket):
+    bucket.aliases = dict.fromkeys((f"run/{n}/a.txt" for n in range(99)), bucket.put("a", b""))
+    assert in_bucket(bucket, "run", "gs") is None
+    assert bucket.take_counts()["requests"] < 30
+
+
+def test_what_only_looks_like_a_folders_name_is_no_new_run(bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(make(tmp_path, "run/step-1.pt"))
+    for folder, cause in ((Path("s3://bucket/run"), "as a string"), ("run/step-*", "pattern")):
+        with pytest.raises(FileNotFoundError, match=cause):
+            shardload.latest(folder)
+    with pytest.raises(UnsupportedFormatError, match="storage_options") as caught:
+        in_bucket(bucket, "run?secret_key=hidden")
+    assert "hidden" not in str(caught.value)
+
+
+class Azure(MemoryFileSystem):
+    """As in adlfs, a missing container lists like a missing folder."""
+
+    protocol = "az"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("az://")
+
+    def info(self, path, **_):
+        if path == "shared":  # a container's own signature does not cover its properties
+            raise PermissionError(path)
+        return {"type": "directory"} if path == "container" else super().info(path)
+
+
+def test_a_missing_azure_container_is_no_new_run(monkeypatch):
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "az", Azure)
+    assert shardload.latest("az://container/run") is shardload.latest("az://shared/run") is None
+    with pytest.raises(FileNotFoundError, match="its bucket does not exist"):
+        shardload.latest("az://nowhere/run")
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
@@ -237,6 +301,7 @@ def test_a_step_that_needs_opt_in_is_complete_and_runs_no_code(tmp_path):
         (["checkpoint-5/", "step-10/"], "named in different ways"),
         (["checkpoint-5/", "checkpoint_000006/"], "named in different ways"),
         (["checkpoint_000006/", f"checkpoint_{DATES[0]}/"], "named in different ways"),
+        (["model_step_5.pt", "optimizer_step_5.pt"], "named in different ways"),
         (["epoch=3.ckpt", "epoch=2-step=5.ckpt"], "named in different ways"),
         (["step-010.pt", "step-10.pt"], "the same number"),
         (["step-10/", "step-10.pt"], "the same number"),
@@ -334,6 +399,26 @@ def test_a_step_lacks_what_the_steps_before_it_have_but_not_what_was_added_to_on
     assert newest(tmp_path) == "step-2"
 
 
+def test_hidden_files_are_not_what_a_step_lacks(tmp_path):
+    make(tmp_path, "step-1/", "step-1/._model.pt", "step-1/.cache/optimizer.pt", "step-2/")
+    assert newest(tmp_path) == "step-2"
+
+
+@pytest.mark.parametrize("left", ["notes.txt", "extra.pt"])
+def test_an_unfinished_step_does_not_vouch_for_the_next(left, tmp_path):
+    make(tmp_path, "step-1/", "step-1/extra.pt", "step-1/optimizer.pt", f"step-2/{left}")
+    assert newest(make(tmp_path, "step-3/", "step-3/extra.pt")) == "step-1"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_trainers_step_does_not_lack_the_weights_that_were_merged_in_the_one_before(tmp_path):
+    for number in (1, 2):
+        shards = trainers_step(tmp_path / f"checkpoint-{number}") / "pytorch_model_fsdp_0"
+        torch.distributed.checkpoint.save({"w": torch.ones(4)}, checkpoint_id=shards, no_dist=True)
+    (tmp_path / "checkpoint-2/model.safetensors").unlink()
+    assert newest(tmp_path) == "checkpoint-2"
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_run_may_go_on_with_fewer_ranks(tmp_path):
     for step in (1, 2):
@@ -351,6 +436,7 @@ def test_deepspeeds_latest_says_where_the_finished_steps_end(tmp_path):
         ("final", "final"),
         ("removed", "global_step2"),
         ("", "global_step2"),
+        ("/mnt/run/global_step2", "global_step2"),
     ]:
         (tmp_path / "latest").write_text(text)
         assert newest(tmp_path) == want

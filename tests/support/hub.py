@@ -19,6 +19,8 @@ class HubHandler(BucketHandler):
             return self.reply(401, "{}")
         if resolve := re.fullmatch(r"/org/model/resolve/main/(.*)", path):
             return self.resolve(unquote(resolve[1]))
+        if "/org/model" not in path:
+            return self.reply(404, "{}", {"X-Error-Code": "RepoNotFound"})
         if "/tree/" in path:
             return self.list_tree(hub.folder / unquote(path.partition("/tree/main/")[2]))
         return self.reply(200, json.dumps({"id": "org/model", "sha": _COMMIT}))

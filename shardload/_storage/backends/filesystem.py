@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fsspec.core import OpenFile
@@ -181,7 +181,9 @@ class FilesystemStore(Store):
     def touch_bucket(self, path: str) -> None:
         """A call that raises FileNotFoundError only if the bucket is missing."""
         if self.uri.startswith(_WITH_BUCKETS):
-            self.fs.info(path.partition("/")[0])
+            # A container's own signature may list it, but never read its properties.
+            with suppress(PermissionError), self.translating(path):
+                self.fs.info(path.partition("/")[0])
 
     def files_under(self, folder: str) -> list[str] | None:
         if not self.is_flat:
