@@ -1,7 +1,6 @@
 """Load one PyTorch checkpoint from S3, GCS or disk onto many workers, fast and verified."""
 
 import importlib
-import logging
 from typing import TYPE_CHECKING
 
 from shardload._base.errors import (
@@ -117,8 +116,6 @@ _HOMES = {
     "verify": "_api.verify",
 }
 _ADAPTERS = ("dcp", "lightning", "train", "transformers", "vllm")
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 

@@ -20,7 +20,7 @@ class Crc(NamedTuple):
 
 # A CRC can be taken of ranges in any order, and joined.
 CRCS = {
-    # The AWS library's CRC-32 is four times slower on x86.
+    # The AWS library's CRC-32 is four times slower on x86, and libdeflate's binding keeps the lock.
     "CRC-32": Crc(zlib_ng.crc32, zlib_ng.crc32_combine, 4),
     "CRC-32C": Crc(crt.crc32c, crt.combine_crc32c, 4),
     "CRC-64/NVME": Crc(crt.crc64nvme, crt.combine_crc64nvme, 8),

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import pickle
 import random
@@ -9,6 +10,7 @@ import shutil
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -107,6 +109,13 @@ def test_each_step_in_turn_is_the_latest_once_those_after_it_are_cut(names, tmp_
         cut(tmp_path / name / "model.pt" if name.endswith("/") else tmp_path / name)
     with pytest.raises(CorruptCheckpointError, match=r"none that is complete.*truncated"):
         shardload.latest(tmp_path)
+
+
+def test_a_program_that_sets_up_no_logging_sees_the_warning(tmp_path, capsys):
+    cut(make(tmp_path, "step-1.pt", "step-2.pt") / "step-2.pt")
+    with mock.patch.object(logging.root, "handlers", []):
+        assert newest(tmp_path) == "step-1.pt"
+    assert "passed over 'step-2.pt'" in capsys.readouterr().err
 
 
 def test_what_is_no_step_is_left_out(tmp_path):
