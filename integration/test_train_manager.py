@@ -139,7 +139,6 @@ def a_restore_reports_what_was_committed_and_removes_what_ray_never_will(folder)
     on_rank_zero(
         (folder / f"step-8_{date}").mkdir,
         (folder / f"step-8_{date}/.step-8.pt.0123456789abcdef.shardload-tmp").touch,
-        lambda: shutil.copytree(file_of(folder, 1).parent, folder / f"step-1_{date}"),
     )
     run = training(4)
     assert manager_of(run).restore() == 7
@@ -255,6 +254,7 @@ def a_failed_save_fails_the_run_without_another_call(folder):
     threading.Event().wait()
 
 
+@pytest.mark.slow
 def test_a_run_that_saves_by_itself(cluster, tmp_path):
     cases = [
         restore_falls_back_only_when_asked,

@@ -154,7 +154,8 @@ class CheckpointManager:
         Args:
             step: Its number, which must be above the last that was restored or saved.
             metrics: What Ray Train keeps with the checkpoint and scores it by; rank 0's count.
-                They are copied as JSON, with tensors and arrays as numbers and lists.
+                They are copied as JSON, with tensors and arrays as numbers and lists. A score
+                that is not finite is left out, and so ranks as the worst.
         """
         self._steps.save(step, metrics)
 

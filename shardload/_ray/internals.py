@@ -1,6 +1,6 @@
 """Every private Ray name that shardload uses.
 
-integration/test_ray_internals.py guards them, and test_train_manager.py those inside a run.
+integration/test_ray_internals.py guards them, and test_train_{manager,storage}.py those in a run.
 """
 
 import importlib
@@ -22,10 +22,22 @@ def _private(module: str, name: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"shardload does not support Ray {ray.__version__}, which lacks {module}.{name}. "
-            "Install ray[train]==2.61.0, or upgrade shardload."
-        ) from error
+        raise _unsupported(f"lacks {module}.{name}") from error
+
+
+@contextmanager
+def _private_attributes() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        raise _unsupported(f"has changed inside ({getattr(error, 'cause', error)})") from error
+
+
+def _unsupported(how: str) -> ImportError:
+    return ImportError(
+        f"shardload does not support Ray {ray.__version__}, which {how}. "
+        "Install ray[train]==2.61.0, or upgrade shardload."
+    )
 
 
 def call_in(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -103,24 +115,29 @@ def is_train_worker() -> bool:
     return _private(f"{_TRAIN}.context", "_train_context") is not None
 
 
+@_private_attributes()
 def train_storage() -> tuple[Any, str]:
     """The run's pyarrow filesystem, and its folder there."""
     storage = _train_worker().get_storage()
     return storage.storage_filesystem, storage.experiment_fs_path
 
 
+@_private_attributes()
 def require_shared_train_storage() -> None:
     """Ray's check before it uploads: that this node sees the folder that the driver made."""
     _train_worker().get_storage()._check_validation_file()
 
 
-def train_num_to_keep() -> int | None:
-    return _train_worker().train_run_context.run_config.checkpoint_config.num_to_keep
+@_private_attributes()
+def train_score_attribute() -> str | None:
+    config = _train_worker().train_run_context.run_config.checkpoint_config
+    return config.checkpoint_score_attribute
 
 
 # The functions that run in the controller are nested, so they travel by value and import nothing.
 
 
+@_private_attributes()
 def train_report_order() -> dict[str, int]:
     """By path, when each checkpoint was reported. Ray's public list may be in order of score."""
 
@@ -131,6 +148,7 @@ def train_report_order() -> dict[str, int]:
     return ray.get(call_in(_train_worker().controller_actor, order))
 
 
+@_private_attributes()
 def unregister_train_checkpoints(paths: Collection[str]) -> None:
     """Take them off the run's list, so that Ray neither counts, returns nor deletes them.
 
@@ -139,15 +157,18 @@ def unregister_train_checkpoints(paths: Collection[str]) -> None:
 
     def unregister(controller: Any) -> None:
         manager = controller._checkpoint_manager
+        # Each name is read before any is set. Half an edit would leave a list that Ray cannot load.
         indices, pending = manager._checkpoint_to_report_index, manager._pending_training_results
+        results, _ = manager._checkpoint_results, manager._latest_checkpoint_result
+        write = manager._write_state_to_storage
         for checkpoint in [c for c in indices if c.path in paths and c not in pending]:
             del indices[checkpoint]
-        kept = [result for result in manager._checkpoint_results if result.checkpoint in indices]
+        kept = [result for result in results if result.checkpoint in indices]
         manager._checkpoint_results = kept
         manager._latest_checkpoint_result = max(
             kept, key=lambda result: indices[result.checkpoint], default=None
         )
-        manager._write_state_to_storage()
+        write()
 
     ray.get(call_in(_train_worker().controller_actor, unregister))
 

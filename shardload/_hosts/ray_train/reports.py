@@ -5,8 +5,9 @@ A checkpoint's name is its path within the run's folder.
 
 import json
 import logging
+import math
 import posixpath
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import ray.train
@@ -58,12 +59,42 @@ def metrics_text(metrics: Mapping[str, Any] | None) -> str:
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError(f"metrics= takes a dict, not {type(metrics).__name__}")
     try:
-        return json.dumps(dict(metrics or {}), default=plain)
+        text = json.dumps(dict(metrics or {}), default=plain)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"metrics= takes numbers, text, arrays, plain tensors, and lists and dicts of them: "
             f"{error}."
         ) from None
+    for holder, key in _scores_in(json.loads(text), name := internals.train_score_attribute()):
+        if not isinstance(holder[key], int | float | None):
+            raise TypeError(
+                f"Ray Train scores this run's checkpoints by the metric {name!r}, so that must be "
+                "one number. For a tensor, pass its .item() or .mean()."
+            )
+    return text
+
+
+def _scores_in(
+    metrics: dict[str, Any], name: str | None, prefix: str = ""
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the metric of that name is. For Ray, "a/b" is also "b" within "a"."""
+    for key, value in list(metrics.items()):
+        if isinstance(value, dict):
+            yield from _scores_in(value, name, f"{prefix}{key}/")
+        elif prefix + key == name:
+            yield metrics, key
+
+
+def _reportable(text: str) -> dict[str, Any]:
+    """Without a score that is no finite number. Ray ranks a missing one as the worst.
+
+    It stores NaN and infinity as null. After a restart, that fails every report of the run.
+    """
+    metrics = json.loads(text)
+    for holder, key in _scores_in(metrics, internals.train_score_attribute()):
+        if not (isinstance(holder[key], int | float) and math.isfinite(holder[key])):
+            del holder[key]
+    return metrics
 
 
 def report(name: str, metrics: str, wait: Callable[[], None] = lambda: None) -> None:
@@ -78,7 +109,7 @@ def report(name: str, metrics: str, wait: Callable[[], None] = lambda: None) -> 
         return checkpoint
 
     ray.train.report(
-        json.loads(metrics),
+        _reportable(metrics),
         checkpoint_of(name),
         checkpoint_dir_name=name,
         checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC,
@@ -93,8 +124,8 @@ def withdraw(channel: Channel, damaged: Collection[str], restored: str) -> None:
     def unregister() -> None:
         try:
             internals.unregister_train_checkpoints({checkpoint_of(name).path for name in damaged})
-        except AttributeError as error:  # the restore itself has worked
-            log.warning("Ray %s still lists the damaged checkpoints: %s", ray.__version__, error)
+        except ImportError as error:  # the restore itself has worked
+            log.warning("Ray Train still lists the damaged checkpoints: %s", error)
 
     if damaged:
         channel.from_leader(unregister)

@@ -28,6 +28,7 @@ from shardload._runs.step import Step
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
 from shardload._storage.source import Source
+from shardload._storage.uploads.uploader import TEMPORARY_SUFFIX
 
 log = logging.getLogger("shardload")
 
@@ -54,7 +55,7 @@ class Contents:
     saved: list[StepFolder] = field(default_factory=list)  # reported, or at least committed
     unfinished: list[StepFolder] = field(default_factory=list)
     damaged: list[StepFolder] = field(default_factory=list)  # as an earlier restore found
-    others: list[str] = field(default_factory=list)  # what the user has reported
+    others: list[str] = field(default_factory=list)  # the user's reports, the plain manager's steps
 
 
 class RunStorage:
@@ -82,7 +83,9 @@ class RunStorage:
         reported = {f"{name}/" for name in reports.registered()}
         found = Contents(others=sorted(name[:-1] for name in reported if _number(name) is None))
         with Source(self.location, self.config) as source:
-            numbers = {name: _number(name) for name in (*listing.names_in(source), *reported)}
+            top = listing.names_in(source)
+            found.others.extend(step.name for step in listing.own_steps(set(top) - reported))
+            numbers = {name: _number(name) for name in (*top, *reported)}
             steps = [
                 StepFolder(number, name[:-1], name in reported)
                 for name, number in numbers.items()
@@ -108,8 +111,8 @@ class RunStorage:
             )
         if found.others:
             raise MismatchError(
-                f"{self.location.name} has no step of a CheckpointManager, but the run has "
-                f"reported {listed(found.others, 3)}. To go on from such a checkpoint, give a new "
+                f"{self.location.name} has no step of a shardload.train.CheckpointManager, but it "
+                f"has {listed(found.others, 3)}. To go on from such a checkpoint, give a new "
                 "RunConfig(name=) and a LoadCallback with its URI."
             )
 
@@ -151,10 +154,16 @@ class RunStorage:
                 if any(sink.names(step.name)):
                     sink.put(f"{step.name}/{step_names.DAMAGED}", text, overwrite=True)
 
-    def remove(self, steps: Sequence[StepFolder]) -> None:
-        """It never raises. What stays is tried again by the next restore."""
+    def remove_unfinished(self, steps: Sequence[StepFolder]) -> None:
+        """Those that still hold nothing but a save's temporary files. Only Ray deletes a step.
+
+        It never raises. What stays is tried again by the next restore.
+        """
         for step in steps:
             try:
+                with Source(self.location, self.config) as source:
+                    if not all(name.endswith(TEMPORARY_SUFFIX) for name in _names_in(source, step)):
+                        continue
                 with Sink(self.location, self.config) as sink, suppress(PermissionError):
                     sink.abort_all(step.file)  # which takes a right of its own
                 self._filesystem.delete_dir(f"{self._path}/{step.name}")

@@ -8,7 +8,6 @@ from shardload._distributed.channel import Channel
 from shardload._distributed.process_groups import channel_for
 from shardload._hosts.ray_train import fallback, reports
 from shardload._hosts.ray_train.run_storage import Contents, RunStorage, StepFolder
-from shardload._ray import internals
 from shardload._runs.step_restoring import restore_step
 from shardload._runs.step_saving import PendingStep, next_step, save_step
 from shardload._runs.training_state import TrainingState
@@ -30,7 +29,7 @@ class Steps:
         found = self._look(channel)
         if not found.saved:
             storage.require_new(found)
-            channel.from_leader(lambda: storage.remove(found.unfinished))
+            channel.from_leader(lambda: storage.remove_unfinished(found.unfinished))
             self._last = -1
             return None
         steps = {step.name: step for step in found.saved}
@@ -44,24 +43,19 @@ class Steps:
         # The mark comes first: without one, a step that Ray does not list counts as sound.
         channel.from_leader(lambda: storage.mark_damaged(found.saved[:at]))
         reports.withdraw(channel, names[:at], names[at])
-        self._catch_up(channel, found.saved[at:], found.unfinished)
+        self._catch_up(channel, found.saved[at:])
+        channel.from_leader(lambda: storage.remove_unfinished(found.unfinished))
         self._last = found.saved[at].number
         return self._last
 
-    def _catch_up(
-        self, channel: Channel, saved: list[StepFolder], unfinished: list[StepFolder]
-    ) -> None:
-        """Do what a kill prevented: report the newest saves, and remove what Ray never will."""
+    def _catch_up(self, channel: Channel, saved: list[StepFolder]) -> None:
+        """Report the newest saves, where a kill prevented that."""
         storage = self.storage
         unheard = next((at for at, step in enumerate(saved) if step.is_reported), len(saved))
         for step, metrics in channel.from_leader(lambda: storage.metrics_of(saved[:unheard][::-1])):
             reports.report(step.name, metrics)
         if unheard:
             reports.registered()
-        # Ray takes a step off its list before it deletes it.
-        dropped = [step for step in saved[unheard:] if not step.is_reported]
-        is_limited = internals.train_num_to_keep() is not None
-        channel.from_leader(lambda: storage.remove(unfinished + dropped * is_limited))
 
     def save(self, step: int, metrics: Any) -> None:
         channel, storage = self._channel(), self.storage
