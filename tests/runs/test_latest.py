@@ -55,11 +55,11 @@ def in_bucket(bucket, name, scheme="s3", **more):
     return shardload.latest(options.pop("uri"), **options, **more)
 
 
-def trainers_step(step, world=1):
+def trainers_step(step, world=1, **arguments):
     step.mkdir(parents=True)
     save_file({"weight": torch.ones(4)}, step / "model.safetensors")
     state = argparse.Namespace(num_processes=world)
-    torch.save(argparse.Namespace(distributed_state=state), step / "training_args.bin")
+    torch.save(argparse.Namespace(distributed_state=state, **arguments), step / "training_args.bin")
     torch.save({"state": {0: {"exp_avg": torch.ones(100_000)}}}, step / "optimizer.pt")
     ranks = [f"_{rank}" for rank in range(world)] if world > 1 else [""]
     for name in ("scheduler.pt", *(f"rng_state{rank}.pth" for rank in ranks)):
@@ -376,6 +376,43 @@ def test_trainer_needs_every_ranks_random_state_in_a_world_that_may_change(tmp_p
     assert newest(tmp_path) == "checkpoint-2"
     (step / "rng_state_2.pth").unlink()
     assert newest(tmp_path) == "checkpoint-1"
+    step = trainers_step(tmp_path / "checkpoint-3", world=3, save_on_each_node=True)
+    (step / "rng_state_2.pth").unlink()
+    assert newest(tmp_path) == "checkpoint-3"
+
+
+def test_trainer_needs_its_optimizer_and_a_whole_state(tmp_path):
+    trainers_step(tmp_path / "checkpoint-1")
+    (trainers_step(tmp_path / "checkpoint-2") / "optimizer.pt").unlink()
+    cut(trainers_step(tmp_path / "checkpoint-3") / "trainer_state.json")
+    assert newest(tmp_path) == "checkpoint-1"
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["step-1/model-00001-of-00002.bin"], "no index"),
+        (["checkpoint_0/", "checkpoint_0/optimizer.bin"], "Accelerate"),
+        ([f"checkpoint_{DATES[0]}/"], "no report of it"),
+    ],
+)
+def test_a_first_step_is_unfinished_if_its_writer_shows(names, cause, tmp_path):
+    (tmp_path / ".validate_storage_marker").touch()  # as in any run of Ray Train's
+    with pytest.raises(CorruptCheckpointError, match=cause):
+        shardload.latest(make(tmp_path, *names))
+
+
+def test_a_step_that_changes_while_it_is_read_is_passed_over(bucket, caplog):
+    path = save(make(bucket.folder / "run", "step-1.pt") / "step-2.pt", large=torch.ones(1 << 18))
+
+    def intercept(request):
+        if request.path.endswith("step-2.pt"):
+            with path.open("ab") as file:
+                file.write(b"more")
+
+    bucket.intercept = intercept
+    assert in_bucket(bucket, "run", config=Config(retries=0)) == "s3://bucket/run/step-1.pt"
+    assert "being written" in caplog.text
 
 
 def test_the_empty_file_that_trainer_writes_first_under_zero_3_is_no_step(tmp_path):
