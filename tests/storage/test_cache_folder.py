@@ -132,3 +132,25 @@ def test_an_entry_that_is_made_while_room_is_made_counts(tmp_path, monkeypatch):
     with contextlib.ExitStack() as held, cache.reserve(700_000) as other:
         monkeypatch.setattr(os, "listdir", list_then_write)
         assert cache.reserve(700_000) is None
+
+
+@pytest.mark.parametrize("listings_before", [1, 2])
+def test_a_snapshot_that_is_published_while_room_is_made_counts(
+    listings_before, tmp_path, monkeypatch
+):
+    cache, scandir = CacheFolder(Config(cache_dir=tmp_path, cache_bytes=1 << 20)), os.scandir
+    listings = []
+
+    def list_then_publish(path):
+        listings.append(listed := list(scandir(path)))
+        if len(listings) == listings_before:
+            draft.rename(entry.path / "copy")
+        return contextlib.nullcontext(listed)
+
+    with cache.entry("snapshot", "a") as entry:
+        (draft := entry.path / f"tmp-{'0' * 32}").mkdir()
+        (draft / "weights").write_bytes(os.urandom(700_000))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "scandir", list_then_publish)
+            patch.setattr(type(cache.path), "glob", lambda *_: [])
+            assert cache.reserve(700_000) is None

@@ -301,15 +301,14 @@ def _clear_unfinished(folder: int, entry: int, owners: set[str], *, is_held: boo
 
 def _disk_bytes(path: str | Path, inodes: set[int]) -> int:
     """Blocks, not lengths: files may have holes, or several names."""
-    try:
+    total = 0
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         total = os.lstat(path).st_blocks * 512
         for _ in range(_MOST_LISTINGS):
             nbytes, is_complete = _uncounted_bytes(path, inodes)
             total += nbytes
             if is_complete:
                 break
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
     return total
 
 
@@ -324,6 +323,7 @@ def _uncounted_bytes(path: str | Path, inodes: set[int]) -> tuple[int, bool]:
             try:
                 if item.is_dir(follow_symlinks=False):
                     total += _disk_bytes(item.path, inodes)
+                    os.lstat(item.path)  # a snapshot is published by renaming its folder
                 else:
                     total += item.stat(follow_symlinks=False).st_blocks * 512
                 inodes.add(item.inode())
