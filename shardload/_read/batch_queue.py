@@ -111,6 +111,8 @@ class BatchQueue:
         """Leave out those of these tensors that have not begun, and that no checksum needs."""
         if self._is_divided or self._checked:  # the parts of those records are fixed
             return
+        if not self._flying:  # one more batch must end, since the last one makes the last checks
+            return
         waiting = {info.name for share, _ in self._waiting for info in share.tensors}
         if not (dropped := unneeded(self._selected, waiting.intersection(names))):
             return

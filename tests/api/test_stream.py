@@ -196,3 +196,16 @@ def test_a_consumer_that_keeps_everything_is_told_when_memory_runs_out(tmp_path,
             kept.append(pair)
     assert 25 <= len(kept) <= 30
     assert not set(asked) & {1, 2, 3}  # while there is plenty, one answer lasts
+
+
+@pytest.mark.parametrize("taken", range(4))
+def test_the_rest_can_be_omitted_at_any_tensor(taken, tmp_path):
+    state = {f"t{n}": torch.randn(3_000_000 if n % 2 else 9) for n in range(6)}
+    torch.save(state, path := tmp_path / "model.pt")
+    for budget in "1MiB", "8MiB":
+        tensors = shardload.stream(path, config=shardload.Config(stream_bytes=budget))
+        got = dict(next(tensors) for _ in range(taken))
+        tensors._batches.omit(state.keys() - got.keys())
+        got.update(tensors)
+        assert all(torch.equal(tensor, state[name]) for name, tensor in got.items())
+        assert tensors.report.checksum == "verified"
