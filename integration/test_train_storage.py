@@ -163,6 +163,7 @@ def test_a_damaged_step_is_kept_aside_and_an_unreported_one_is_reported(start, t
     flip(file_of(tmp_path, 2))
     with pytest.warns(match="damaged"):
         assert resume() == 1
+    assert shardload.latest(tmp_path / "run").startswith(str(file_of(tmp_path, 1).parent))
     assert [each.metrics["n"] for each in start()._checkpoint_results] == [0, 1]
     (tmp_path / "run/checkpoint_manager_snapshot.json").unlink()
     listed = start(num_to_keep=1)
