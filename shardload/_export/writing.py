@@ -65,7 +65,7 @@ class ExportFolder:
                 raise
 
         contents = _PlannedShards(self.name, shards, small_files, noting_failures, interrupt)
-        in_place = self._location.scheme == "file" and may_be_bucket(self._location.path)
+        in_place = self._location.scheme != "file" or may_be_bucket(self._location.path)
         job = saving.Job(self._location, self._config, False, contents, in_place)
         with self._translating():
             saving.save(lambda: job, False)

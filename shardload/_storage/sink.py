@@ -18,6 +18,7 @@ from shardload._storage.source import Interrupted, Source
 from shardload._storage.uploads.disk import DiskUploader
 from shardload._storage.uploads.mount import InPlaceUploader
 from shardload._storage.uploads.sequential import FileObjectUploader, FilesystemUploader
+from shardload._storage.uploads.unmoving import InPlaceFilesystemUploader
 from shardload._storage.uploads.uploader import Uploader
 from shardload._types.manifest import File
 from shardload._types.upload import PartReceipt, Parts, Staged, Upload
@@ -37,14 +38,15 @@ def _uploader(location: Location, config: Config, in_place: bool = False) -> Upl
     if cloud := location.cloud_module("uploads"):
         return cloud.connect(location, config)
     kinds = {"file": InPlaceUploader if in_place else DiskUploader, "handle": FileObjectUploader}
-    return kinds.get(location.scheme, FilesystemUploader)(Source(location, config))
+    other = InPlaceFilesystemUploader if in_place else FilesystemUploader
+    return kinds.get(location.scheme, other)(Source(location, config))
 
 
 class Sink:
     """Every `name` is relative to `location`, and "" is `location` itself. Thread-safe.
 
     Leaving it aborts the uploads that it began and did not commit. With `in_place`, a disk's
-    files show as they are written.
+    files show as they are written, and so do those of a filesystem that cannot move them.
     """
 
     def __init__(self, location: Location, config: Config, *, in_place: bool = False) -> None:

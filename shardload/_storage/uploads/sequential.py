@@ -62,7 +62,15 @@ class FilesystemUploader(_SequentialUploader):
         self._can_move = False
 
     def begin(self, path: str, upload: Upload) -> str:
+        self._require_room(path, upload)
         temporary = hidden(path, upload.id)
+        with self._translating(path):
+            if not self._can_move:  # find out before the work is done
+                self._try_moving(hidden(path, f"{upload.id}-0"), temporary)
+            self._files[upload.id], self._next[upload.id] = self._fs.open(temporary, "wb"), 0
+        return ""
+
+    def _require_room(self, path: str, upload: Upload) -> None:
         if not upload.overwrite and self.exists(path):
             raise already_exists(self.name(path))
         with self._translating(path):
@@ -70,17 +78,13 @@ class FilesystemUploader(_SequentialUploader):
         if is_folder:
             raise is_a_folder(self.name(path))
         with self._translating(path):
-            self._make_folder_for(path)
-            if not self._can_move:  # find out before the work is done
-                self._try_moving(hidden(path, f"{upload.id}-0"), temporary)
-            self._files[upload.id], self._next[upload.id] = self._fs.open(temporary, "wb"), 0
-        return ""
-
-    def _make_folder_for(self, path: str) -> None:
-        if (folder := posixpath.dirname(path)) and not self._fs.isdir(folder):
-            self._fs.makedirs(folder, exist_ok=True)
+            if (folder := posixpath.dirname(path)) and not self._fs.isdir(folder):
+                self._fs.makedirs(folder, exist_ok=True)
 
     def _try_moving(self, path: str, new_path: str) -> None:
+        kind = type(self._fs)
+        if (kind.mv, kind.cp_file) == (AbstractFileSystem.mv, AbstractFileSystem.cp_file):
+            raise NotImplementedError("it cannot move files")  # nor, perhaps, remove a trial
         self._fs.open(path, "wb").close()
         try:
             self._move(path, new_path)
@@ -94,16 +98,18 @@ class FilesystemUploader(_SequentialUploader):
         with self._translating(path):
             file.write(bytes(view))  # not every filesystem takes a view, or is done with it
 
-    def commit(self, path: str, upload: Upload, receipts: Sequence[PartReceipt], crc: int) -> None:
-        temporary = hidden(path, upload.id)
+    def _close(self, path: str, upload: Upload, written: str) -> None:
         with self._translating(path):
             self._files[upload.id].close()
         del self._files[upload.id]
-        if not (stored := self._stat(temporary)) or stored.size != upload.parts.size:
+        if not (stored := self._stat(written)) or stored.size != upload.parts.size:
             raise ShardloadError(
                 f"{self.name(path)} cannot be written: the store did not keep all of its "
                 f"{upload.parts.size} bytes. Check its free space."
             )
+
+    def commit(self, path: str, upload: Upload, receipts: Sequence[PartReceipt], crc: int) -> None:
+        self._close(path, upload, temporary := hidden(path, upload.id))
         if (old := self._stat(path)) and not upload.overwrite:
             raise already_exists(self.name(path))
         try:
