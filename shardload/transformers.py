@@ -11,7 +11,7 @@ import torch
 from shardload._api.options import Checksum, StorageOptions, Uri, load_options
 from shardload._api.save import device_of
 from shardload._base import hosts
-from shardload._base.config import Config
+from shardload._base.config import Config, config_of
 from shardload._base.errors import UnsupportedFormatError
 from shardload._distributed.channel import Channel
 from shardload._distributed.process_groups import channel_for
@@ -146,9 +146,8 @@ def save_pretrained(
     is_leader = channel_for(group, device, saving=True).rank == 0
 
     def prepare() -> saving.Job:
-        location, config = Location.of(uri, storage_options), shardload_config or Config()
-        if not isinstance(config, Config):
-            raise TypeError("shardload_config must be a shardload.Config")
+        location = Location.of(uri, storage_options)
+        config = config_of(shardload_config, "shardload_config")
         if location.handle is not None:
             raise ValueError(f"{location.name} is an open file. Give a folder, as a path or a URI.")
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):

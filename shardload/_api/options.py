@@ -7,7 +7,7 @@ from typing import IO, Any, Literal
 
 import torch
 
-from shardload._base.config import Config
+from shardload._base.config import Config, config_of
 from shardload._formats.manifest_builder import ParseOptions
 from shardload._memory.cache import TensorCache
 from shardload._planning.selection import Globs, Selection
@@ -45,8 +45,7 @@ def load_options(
 ) -> LoadOptions:
     if byteorder not in (None, "little", "big"):
         raise ValueError(f"byteorder must be 'little', 'big' or None, not {byteorder!r}")
-    if config is not None and not isinstance(config, Config):
-        raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
+    config = config_of(config)
     if isinstance(checksum, str) and checksum != "required":
         raise ValueError(f"checksum must be True, False or 'required', not {checksum!r}")
     required = checksum == "required"
@@ -64,7 +63,7 @@ def load_options(
             required=required,
         ),
         Selection.of(include, exclude, strip_prefix, add_prefix, dtype, dequantize),
-        config or Config(),
+        config,
         cache,
         progress,
     )

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, Literal
 
 from shardload._api.options import StorageOptions, Uri
-from shardload._base.config import Config
+from shardload._base.config import Config, config_of
 from shardload._base.text import parse_size
 from shardload._distributed.devices import Device
 from shardload._distributed.process_groups import is_alone
@@ -74,8 +74,7 @@ def job_of(
     storage_options: StorageOptions,
     config: Config | None,
 ) -> saving.Job:
-    if config is not None and not isinstance(config, Config):
-        raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
+    config = config_of(config)
     location = Location.to_write(uri, storage_options)
     contents: Contents
     if _format_of(location, format, max_shard_size) == "torch":
@@ -85,7 +84,7 @@ def job_of(
     else:
         shares, most_bytes = shares_of(location.name, obj), parse_size(str(max_shard_size))
         contents = TensorFolder(location.name, shares, most_bytes, overwrite=overwrite)
-    return saving.Job(location, config or Config(), overwrite, contents)
+    return saving.Job(location, config, overwrite, contents)
 
 
 def _format_of(location: Location, format: Format, max_shard_size: int | str | None) -> str:

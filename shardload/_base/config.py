@@ -85,6 +85,13 @@ class Config:
             raise ValueError(f"{path}: {cause}") from None
 
 
+def config_of(given: object, keyword: str = "config") -> Config:
+    """What a caller has passed, or the defaults."""
+    if given is not None and not isinstance(given, Config):
+        raise TypeError(f"{keyword} must be a shardload.Config; read a file with Config.from_file")
+    return given or Config()
+
+
 def _checked(name: str, value: Any) -> Any:
     if name == "transport":
         if value not in ("auto", "fsspec"):

@@ -13,7 +13,7 @@ from typing import Any
 
 from ray.train import Checkpoint
 
-from shardload._base.config import Config
+from shardload._base.config import Config, config_of
 from shardload._base.errors import (
     CorruptCheckpointError,
     MismatchError,
@@ -60,11 +60,9 @@ class Contents:
 
 class RunStorage:
     def __init__(self, storage_options: Mapping[str, Any] | None, config: Config | None) -> None:
-        if config is not None and not isinstance(config, Config):
-            raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
+        self.config = config_of(config)
         self._filesystem, self._path = internals.train_storage()
         self.location = Location.of(Checkpoint(self._path, self._filesystem), storage_options)
-        self.config = config or Config()
 
     def file_of(self, step: StepFolder) -> Location:
         return self.location.child(step.file)
