@@ -20,6 +20,7 @@ from tests.support.runs import Box, Run, draws, make_model
 from tests.support.upload import client_for
 
 
+@pytest.mark.slow
 def test_a_few_of_the_seeded_kills(bucket):
     with resume.Runs(bucket) as runs:
         moments = [runs.run(seed)[1].moment for seed in (3, 12)]
