@@ -99,7 +99,7 @@ def a_new_run_gets_the_first_weights_and_reports_beside_the_users_reports(folder
             manager.save(step, metrics=metrics)
             metrics["loss"].fill_(-1)
             ray.train.report({"own": step})
-        with pytest.raises(FileExistsError, match="step 3 already"):
+        with pytest.warns(UserWarning, match="step 3 already"):
             manager.save(3)
         if dist.get_rank() == 1:
             assert manager.steps() == [1, 2, 3]

@@ -152,7 +152,8 @@ class CheckpointManager:
         as a failure of the workers.
 
         Args:
-            step: Its number, which must be above the last that was restored or saved.
+            step: Its number, which must be above the last that was restored or saved. That one
+                itself is not saved or reported again, with a warning.
             metrics: What Ray Train keeps with the checkpoint and scores it by; rank 0's count.
                 They are copied as JSON, with tensors and arrays as numbers and lists. A score
                 that is not finite is left out, and so ranks as the worst.

@@ -10,8 +10,8 @@ import torch
 
 from shardload._api.load_into import Optimizers
 from shardload._api.options import StorageOptions
-from shardload._base.config import Config
-from shardload._base.errors import CorruptCheckpointError, MismatchError
+from shardload._base.config import Config, config_of
+from shardload._base.errors import CorruptCheckpointError, MismatchError, SourceChangedError
 from shardload._distributed.channel import Channel
 from shardload._distributed.process_groups import channel_for
 from shardload._runs.fallback import first_sound
@@ -39,6 +39,7 @@ class CheckpointManager:
         state: By name, objects with `state_dict` and `load_state_dict` that are alike on all
             ranks, such as a scheduler. They may hold DTensors.
         rank_state: The same for objects that each rank has for itself, such as its data loader.
+            Both also take a `torch.Generator`.
         group: The process group whose ranks train together. None is the default group, if any.
             With False this process acts alone.
         storage_options: Credentials and settings of the store, as fsspec takes them.
@@ -62,11 +63,9 @@ class CheckpointManager:
             raise TypeError("CheckpointManager takes a folder's path or URI first, then the model")
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be 1 or more, or None to keep all steps, not {keep!r}")
-        if config is not None and not isinstance(config, Config):
-            raise TypeError("config must be a shardload.Config; read a file with Config.from_file")
+        self._group, self._config = group, config_of(config)
         self._held = TrainingState(model, optimizer, state, rank_state)
-        self._folder = RunFolder(Location.of(folder, storage_options), config or Config(), keep)
-        self._group, self._config = group, config
+        self._folder = RunFolder(Location.of(folder, storage_options), self._config, keep)
         self._last: int | None = None  # -1 in a new run; None until the folder has been looked at
         self._pending: PendingStep | None = None
 
@@ -100,20 +99,15 @@ class CheckpointManager:
         if not (numbers := self._look(channel)):
             self._last = -1
             return None
-
-        def attempt(number: int) -> Header:
-            version = channel.from_leader(lambda: folder.version(number))
-            location, group = folder.file_of(number), self._group
+        for tries_left in range(self._config.retries, -1, -1):
             try:
-                return restore_step(
-                    self._held, location, group=group, config=self._config, step=number
-                )
-            except CorruptCheckpointError:
-                folder.damaged[number] = version
-                raise
-
-        with channel.sharing_errors():  # a warning may be an error on some ranks
-            header = first_sound(numbers, attempt, where=folder.location.name)
+                header = self._restore_newest(channel, numbers)
+                break
+            except (FileNotFoundError, SourceChangedError):
+                # A job that is still running removes a step once it has saved a newer one.
+                newest, numbers = numbers[0], self._look(channel)
+                if not tries_left or max(numbers, default=-1) <= newest:
+                    raise
         folder.damaged.pop(header.step, None)
         self._last, folder.lineage = header.step, Lineage(header)
         return header.step
@@ -124,10 +118,12 @@ class CheckpointManager:
         It first waits for the save before, and raises on all ranks if that failed.
 
         Args:
-            step: Its number, which must be above the last that was restored or saved.
+            step: Its number, which must be above the last that was restored or saved. That one
+                itself is not saved again, with a warning.
         """
         channel, folder = self._channel(), self._folder
-        number = channel.together(lambda: self._next(step))
+        if (number := channel.together(lambda: self._next(step, channel))) is None:
+            return
         if self._last is None:
             if found := self._look(channel):
                 raise FileExistsError(
@@ -141,7 +137,7 @@ class CheckpointManager:
             number,
             group=self._group,
             config=self._config,
-            ancestors=dict(folder.lineage.steps),
+            lineage=folder.lineage,
             before_upload=folder.before_upload,
             after_commit=folder.after_commit,
         )
@@ -169,9 +165,26 @@ class CheckpointManager:
         channel.together(require_same_folder)
         return channel.from_leader(self._folder.candidates)
 
-    def _next(self, step: int) -> int:
+    def _restore_newest(self, channel: Channel, numbers: list[int]) -> Header:
+        folder = self._folder
+
+        def attempt(number: int) -> Header:
+            version = channel.from_leader(lambda: folder.version(number))
+            location, group = folder.file_of(number), self._group
+            try:
+                return restore_step(
+                    self._held, location, group=group, config=self._config, step=number
+                )
+            except CorruptCheckpointError:
+                folder.damaged[number] = version
+                raise
+
+        with channel.sharing_errors():  # a warning may be an error on some ranks
+            return first_sound(numbers, attempt, where=folder.location.name, stacklevel=4)
+
+    def _next(self, step: int, channel: Channel) -> int | None:
         self._wait()
-        return next_step(step, self._last, self._folder.location.name)
+        return next_step(step, self._last, self._folder.location.name, channel)
 
     def _wait(self, error: BaseException | None = None) -> None:
         if (pending := self._pending) is None:

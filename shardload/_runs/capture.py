@@ -16,17 +16,12 @@ from shardload._write import tree
 
 def capture(uri: str, held: TrainingState, channel: Channel) -> dict[str, Any]:
     """Every rank calls it."""
-    device = held.device
-    randoms = random_states.capture(device)
-    try:
-        model = ModelState(uri, held.model)
-        optimizers = [model.state_of(optimizer) for optimizer in held.optimizers]
-        state = {name: state_of(each) for name, each in held.state.items()}
-        own_state = {name: state_of(each) for name, each in held.rank_state.items()}
-    finally:
-        # A loader that has not begun draws its seed in `state_dict`.
-        if not random_states.are_equal(randoms, random_states.capture(device)):
-            random_states.restore(randoms, device)
+    model = ModelState(uri, held.model)
+    optimizers = [model.state_of(optimizer) for optimizer in held.optimizers]
+    state = {name: state_of(each) for name, each in held.state.items()}
+    own_state = {name: state_of(each) for name, each in held.rank_state.items()}
+    # Last, since a loader that has not begun does so in `state_dict`, and draws its seed.
+    randoms = random_states.capture(held.device)
     _require_unsharded(uri, own_state)
     own = {STATE: own_state, RANDOM: randoms, MODEL: _own_entries(uri, held, model, channel)}
     step = {MODEL: model.entries, OPTIMIZERS: optimizers, STATE: state, RANKS: {channel.rank: own}}

@@ -10,7 +10,9 @@ C = TypeVar("C")
 T = TypeVar("T")
 
 
-def first_sound(candidates: Sequence[C], attempt: Callable[[C], T], *, where: str) -> T:
+def first_sound(
+    candidates: Sequence[C], attempt: Callable[[C], T], *, where: str, stacklevel: int = 3
+) -> T:
     """The result of the first attempt that finds no damage. `candidates` are newest first.
 
     An attempt must raise alike on all ranks, and overwrite all that an earlier one wrote. Any
@@ -25,7 +27,7 @@ def first_sound(candidates: Sequence[C], attempt: Callable[[C], T], *, where: st
         if len(causes) < len(candidates):
             warnings.warn(
                 f"Passing over a damaged checkpoint, for the one before it. {causes[-1]}",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
     raise CorruptCheckpointError(
         f"{where} has no sound checkpoint among its {len(causes)}. {causes[-1]} Nothing was "

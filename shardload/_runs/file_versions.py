@@ -7,7 +7,7 @@ from shardload._runs import step_names
 from shardload._storage.source import Source
 from shardload._types.manifest import File
 
-_HEAD_BYTES = 4 * KIB  # a step's id is in them
+_HEAD_BYTES = 4 * KIB  # the id of a step's job is in them
 
 
 class Version(NamedTuple):

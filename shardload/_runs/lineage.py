@@ -1,56 +1,68 @@
 """The steps that a run saved or descends from. They are the only ones that it may remove."""
 
-from collections.abc import Collection
+import secrets
 
-from shardload._base.errors import CorruptCheckpointError, MismatchError, UnsupportedFormatError
+from shardload._base.errors import (
+    CorruptCheckpointError,
+    LimitError,
+    MismatchError,
+    UnsafeCheckpointError,
+    UnsupportedFormatError,
+)
 from shardload._runs import step_names
 from shardload._runs.file_versions import Version, look_up
 from shardload._runs.step_file import Header, read_header
 from shardload._storage.source import Source
+
+_NOT_A_STEP = (
+    *(CorruptCheckpointError, LimitError, MismatchError),
+    *(UnsafeCheckpointError, UnsupportedFormatError),
+)
 
 
 class Lineage:
     """A number proves nothing, since another job may have used it. The id in the file does."""
 
     def __init__(self, restored: Header | None = None) -> None:
-        self.steps: dict[str, int] = {}  # by id
-        self._ids: dict[Version, str] = {}
-        if restored:
-            self.steps = {**restored.ancestors, restored.id: restored.step}
+        self.id = secrets.token_hex(16)
+        self.ancestors = {**restored.ancestors, restored.id: restored.step} if restored else {}
+        self._ours: set[Version] = set()
+        self._others: set[int] = set()
 
-    @property
-    def numbers(self) -> list[int]:
-        return sorted(set(self.steps.values()))
+    def beyond(self, source: Source, numbers: list[int], keep: int) -> list[int]:
+        """Those before the newest `keep` that are complete, oldest first.
 
-    def add(self, header: Header) -> None:
-        self.steps[header.id] = header.step
-
-    def forget(self, numbers: Collection[int]) -> None:
-        self.steps = {key: step for key, step in self.steps.items() if step not in numbers}
-        self._ids = {key: own for key, own in self._ids.items() if key.step not in numbers}
-
-    def beyond(self, source: Source, keep: int) -> list[int]:
-        """Those before the newest `keep` that are complete, oldest first."""
-        if len(numbers := self.numbers) <= keep:
+        `numbers` are the folder's steps, up to the one that has just been saved.
+        """
+        if len(numbers) <= keep:
             return []
-        ours = [number for number in numbers if self.has(source, number)]
+        ours = [n for n in numbers if n not in self._others and self.has(source, n)]
         if numbers[-1] not in ours:
             raise MismatchError(f"step {numbers[-1]} is no longer as it was saved")
         return ours[:-keep]
+
+    def forget_removed(self, numbers: list[int]) -> None:
+        """`numbers` are the steps that are left."""
+        oldest = min((number for number in numbers if number not in self._others), default=0)
+        self.ancestors = {job: last for job, last in self.ancestors.items() if last >= oldest}
+        self._ours = {version for version in self._ours if version.step >= oldest}
 
     def has(self, source: Source, number: int) -> bool:
         """Whether the file of that number is complete, and is one of this run's."""
         try:
             _, version = look_up(source, number)
-            if version not in self._ids:
-                self._ids[version] = _id_of(source, number)
+            if version not in self._ours and not self._wrote(source, number):
+                self._others.add(number)
+                return False
         except FileNotFoundError:
             return False
-        return self.steps.get(self._ids[version]) == number
+        self._ours.add(version)
+        return True
 
-
-def _id_of(source: Source, number: int) -> str:
-    try:
-        return read_header(source.location.child(step_names.own_name(number)), source.config).id
-    except (CorruptCheckpointError, MismatchError, UnsupportedFormatError):
-        return ""
+    def _wrote(self, source: Source, number: int) -> bool:
+        try:
+            header = read_header(source.location.child(step_names.own_name(number)), source.config)
+        except _NOT_A_STEP:
+            return False
+        is_inherited = number <= self.ancestors.get(header.id, -1)
+        return header.step == number and (header.id == self.id or is_inherited)

@@ -10,6 +10,7 @@ from shardload._base import torch_internals
 from shardload._model import writable
 from shardload._model.layout import is_dtensor, is_plain
 from shardload._model.names import modules_by_prefix, unwrapped
+from shardload._runs.training_state import with_python_numbers
 from shardload._write import tree
 from shardload._write.fingerprints import fingerprint
 from shardload._write.memory import Queues
@@ -68,6 +69,8 @@ class ModelState:
     def state_of(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Names tell several optimizers apart. Loading code of its own may need the indices."""
         state = optimizer.state_dict()
+        if "param_groups" in state:
+            state = {**state, "param_groups": with_python_numbers(state["param_groups"])}
         names = [name for group in self.names_in(optimizer) for name in group]
         is_torchs = all(
             getattr(getattr(optimizer, method), "__func__", None)

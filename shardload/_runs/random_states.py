@@ -36,14 +36,6 @@ def restore(states: dict[str, Any], device: torch.device | None) -> None:
         torch.cuda.set_rng_state(saved[states["cuda"]["device"]].clone(), own)
 
 
-def are_equal(left: Any, right: Any) -> bool:
-    if isinstance(left, dict):
-        return left.keys() == right.keys() and all(are_equal(left[k], right[k]) for k in left)
-    if isinstance(left, tuple):
-        return all(map(are_equal, left, right))
-    return torch.equal(left, right) if isinstance(left, torch.Tensor) else left == right
-
-
 def _own_gpu(device: torch.device | None) -> int:
     is_named = device is not None and device.type == "cuda"
     return device.index if device and is_named else torch.cuda.current_device()

@@ -18,6 +18,8 @@ from shardload._storage.sink import Sink
 from shardload._storage.source import Source
 from shardload._storage.uploads.uploader import name_behind
 
+_NAMES_IN_A_PAGE = 1000
+
 
 class RunFolder:
     """Every call acts in this process alone, and only rank 0 makes those that change the folder."""
@@ -29,6 +31,7 @@ class RunFolder:
         self.warnings: list[str] = []  # from the background, for the caller's thread
         self._complete: dict[Version, bool] = {}
         self._known: set[str] = set()  # the names that need no warning
+        self._saves = 0
 
     def file_of(self, number: int) -> Location:
         return self.location.child(own_name(number))
@@ -66,7 +69,7 @@ class RunFolder:
         return self._complete[version] and self.damaged.get(step.number) != version
 
     def before_upload(self, header: Header) -> None:
-        self.lineage.add(header)  # even if the save seems to fail, its commit may have been made
+        self._known.add(own_name(header.step))  # a save that seems to fail may have been committed
         if header.step not in self.damaged:
             return
         try:
@@ -79,20 +82,31 @@ class RunFolder:
     def after_commit(self, header: Header) -> None:
         """It never raises, since the step is saved. What fails is tried again after the next."""
         with self._warning("keeps its old steps for now"), self._opened() as (source, sink):
-            names, lineage = listing.names_in(source), self.lineage
-            present = {header.step, *(step.number for step in _own_files(names))}
-            lineage.forget({*lineage.numbers} - present)
             for number in [number for number in self.damaged if number < header.step]:
                 with self._warning(f"still has its damaged step {number}"):
                     self._set_aside(source, sink, number)
             with self._warning("still has parts of unfinished saves"):
-                self._remove_unfinished(sink, names, header.step)
-            self._note_strangers(names, header.step)
-            for number in lineage.beyond(source, self._keep) if self._keep else ():
-                with self._warning(f"still has its old step {number}"):
-                    if lineage.has(source, number):  # again, since the others may have taken long
-                        sink.remove(own_name(number))
-                        lineage.forget([number])
+                sink.abort_all(own_name(header.step))
+            self._saves += 1
+            # Where all steps stay, listing them takes about one request a save, however many.
+            if self._keep or not self._saves % (len(self._known) // _NAMES_IN_A_PAGE + 1):
+                self._tidy(source, sink, header.step)
+
+    def _tidy(self, source: Source, sink: Sink, newest: int) -> None:
+        names, lineage = listing.names_in(source), self.lineage
+        numbers = [*(step.number for step in _own_files(names) if step.number < newest), newest]
+        # A step is never overwritten, so an upload to a name that is taken is dead.
+        taken = set(map(own_name, numbers))
+        with self._warning("still has parts of unfinished saves"):
+            sink.each(sink.remove, [name for name in names if name_behind(name) in taken])
+        self._note_strangers([name for name in names if name_behind(name) not in taken], newest)
+        removed = set()
+        for number in lineage.beyond(source, numbers, self._keep) if self._keep else ():
+            with self._warning(f"still has its old step {number}"):
+                if lineage.has(source, number):  # again, since the others may have taken long
+                    sink.remove(own_name(number))
+                    removed.add(number)
+        lineage.forget_removed([number for number in numbers if number not in removed])
 
     def _set_aside(self, source: Source, sink: Sink, number: int) -> None:
         try:
@@ -104,28 +118,20 @@ class RunFolder:
                 sink.move(file, f"{own_name(number)}.damaged-{secrets.token_hex(4)}")
         del self.damaged[number]
 
-    def _remove_unfinished(self, sink: Sink, names: list[str], newest: int) -> None:
-        """A step is never overwritten, so an upload to a name that is taken is dead."""
-        taken = set(map(own_name, self.lineage.numbers))
-        sink.each(sink.remove, [name for name in names if name_behind(name) in taken])
-        sink.abort_all(own_name(newest))
-
     def _note_strangers(self, names: list[str], newest: int) -> None:
-        ours = set(self.lineage.numbers)
         new = [name for name in names if name not in self._known]
-        if steps := [step.name for step in _own_files(new) if step.number not in ours]:
+        if steps := [step.name for step in _own_files(new)]:
             self.warnings.append(
                 f"{self.location.name}: another job has saved {listed(steps, 3)}. A restore takes "
                 "the newest step of either job, so give each a folder of its own."
             )
         targets = {name: own_number(name_behind(name) or "") for name in new}
-        left = [name for name, n in targets.items() if n is not None and n < newest]
-        if left := [name for name in left if targets[name] not in ours]:
+        if left := [name for name, n in targets.items() if n is not None and n < newest]:
             self.warnings.append(
                 f"{self.location.name}: a save that was killed, or another job's, has left "
                 f"{listed(left, 3)}. If no other job is running, remove what it left."
             )
-        self._known.update(steps, left)
+        self._known = {own_name(newest), *steps, *left, *self._known.intersection(names)}
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Source, Sink]]:

@@ -28,9 +28,9 @@ STEP, OPTIMIZERS, STATE, RANKS, RANDOM = "step", "optimizers", "state", "ranks",
 @dataclass(frozen=True)
 class Header:
     step: int
-    id: str  # of this very save
+    id: str  # of the job that saved it; each restore begins another
     world_size: int
-    # The earlier steps of its run that may still exist: their numbers, by id.
+    # By their ids, the earlier jobs of its run, each with the step at which the next took over.
     ancestors: Mapping[str, int] = field(default_factory=dict)
     extra: Mapping[str, str] = field(default_factory=dict)  # a host's own notes
 

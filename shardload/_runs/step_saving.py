@@ -1,7 +1,7 @@
 """Saves one step in the background, as one file, wherever the caller puts it."""
 
 import operator
-import secrets
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from shardload._distributed.process_groups import channel_for
 from shardload._read.report import Report
 from shardload._runs import step_names
 from shardload._runs.capture import capture
+from shardload._runs.lineage import Lineage
 from shardload._runs.step_file import Header
 from shardload._runs.training_state import TrainingState
 from shardload._storage.location import Location
@@ -60,7 +61,7 @@ class PendingStep:
         return True
 
 
-def checked_step(step: Any) -> int:
+def _checked_step(step: Any) -> int:
     if isinstance(step, bool) or not hasattr(step, "__index__"):
         raise TypeError(f"a step is a whole number, not {type(step).__name__}")
     if step_names.own_number(step_names.own_name(number := operator.index(step))) is None:
@@ -68,10 +69,23 @@ def checked_step(step: Any) -> int:
     return number
 
 
-def next_step(step: Any, last: int | None, where: str) -> int:
-    """`step`, if it may follow the `last` that the run in `where` restored or saved."""
-    if (number := checked_step(step)) == last:
-        raise FileExistsError(f"{where} has step {number} already. Save each step only once.")
+def next_step(step: Any, last: int | None, where: str, channel: Channel) -> int | None:
+    """`step`, if it may follow the `last` that the run in `where` restored or saved.
+
+    None on all ranks if it is that one, as when a save follows a loop that has just saved.
+    """
+    if (first := channel.broadcast(number := _checked_step(step))) != number:
+        raise MismatchError(
+            f"{where}: rank 0 saves step {first}, but rank {channel.rank} step {number}. All ranks "
+            "save one step together."
+        )
+    if number == last:
+        warnings.warn(
+            f"{where} has step {number} already, so this call saves nothing. If the run has "
+            "changed since, save it under a higher number.",
+            stacklevel=1,
+        )
+        return None
     if last is not None and number < last:
         raise ValueError(
             f"{where}: this run is at step {last}, so it cannot save step {number}. Go on "
@@ -87,21 +101,21 @@ def save_step(
     *,
     group: Any = None,
     config: Config | None = None,
-    ancestors: Mapping[str, int] | None = None,
+    lineage: Lineage | None = None,
     extra: Mapping[str, str] | None = None,
     before_upload: Hook | None = None,
     after_commit: Hook | None = None,
 ) -> PendingStep:
     """Every rank calls it. It returns once each has a copy of its state, or raises on all.
 
-    `ancestors` and `extra` are rank 0's.
+    `step` is from `next_step`. `lineage` and `extra` are rank 0's.
     """
     uri, device = location.name, held.device or "auto"
     channel = channel_for(group, device)
 
     def prepare() -> tuple[Header, dict[str, Any]]:
-        number = checked_step(step)
-        own = Header(number, secrets.token_hex(16), channel.size, ancestors or {}, extra or {})
+        run = lineage or Lineage()
+        own = Header(step, run.id, channel.size, run.ancestors, extra or {})
         header = _agreed(uri, own, channel)
         return header, capture(uri, held, channel)
 
@@ -117,10 +131,10 @@ def save_step(
 
 def _agreed(uri: str, own: Header, channel: Channel) -> Header:
     first_uri, header = channel.broadcast((uri, own))
-    if (first_uri, header.step) != (uri, own.step):
+    if first_uri != uri:
         raise MismatchError(
-            f"rank 0 saves step {header.step} to {first_uri}, but rank {channel.rank} step "
-            f"{own.step} to {uri}. All ranks save one step together."
+            f"rank 0 saves to {first_uri}, but rank {channel.rank} to {uri}. All ranks save one "
+            "step together."
         )
     return header
 

@@ -14,6 +14,9 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import BatchSampler, StatefulDistributedSampler
 
 import shardload
 from shardload import CheckpointManager, MismatchError
@@ -52,11 +55,56 @@ def test_a_resumed_run_has_the_losses_of_one_that_never_saved(stop, workers, tmp
     assert losses | Run(seed=1, workers=workers).train(tmp_path, 12) == want
 
 
+@pytest.mark.parametrize("stop", [0, 2, 3])
+def test_a_loaders_generator_and_one_of_the_callers_are_restored(stop, tmp_path):
+    def make(seed):
+        order, noise = (torch.Generator().manual_seed(seed + n) for n in range(2))
+        loader = StatefulDataLoader(torch.arange(12), 4, shuffle=True, generator=order)
+        objects = {"state": {"noise": noise}, "rank_state": {"data": loader}}
+        batches = (batch for _ in range(9) for batch in loader)
+        return objects, lambda: (next(batches) + torch.rand(1, generator=noise)).tolist()
+
+    _, draw = make(0)
+    want = [draw() for _ in range(10)]
+    objects, draw = make(0)
+    assert [draw() for _ in range(stop)] == want[:stop]
+    save(tmp_path, model := nn.Linear(2, 2), **objects)
+    assert [draw() for _ in want[stop:]] == want[stop:]
+    objects, draw = make(5)
+    restore(tmp_path, model, **objects)
+    assert [draw() for _ in want[stop:]] == want[stop:]
+
+
+@pytest.mark.parametrize("kind", [DistributedSampler, StatefulDistributedSampler])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_sampler_whose_epoch_is_set_after_the_restore_keeps_its_order(kind, is_batched, tmp_path):
+    def train(folder, steps):
+        sampler, seen = kind(data := torch.arange(12), num_replicas=1, rank=0), []
+        batching = {"batch_size": 4, "sampler": sampler}
+        if is_batched:
+            batching = {"batch_sampler": BatchSampler(sampler, 4, drop_last=False)}
+        loader = StatefulDataLoader(data, **batching)
+        with CheckpointManager(folder, nn.Linear(2, 2), rank_state={"data": loader}) as run:
+            step = run.restore() or 0
+            for epoch in range(step // 3, 3):
+                sampler.set_epoch(epoch)
+                for batch in loader:
+                    seen.append(batch.tolist())
+                    if (step := step + 1) == steps:
+                        run.save(step)
+                        return seen
+        raise AssertionError("too few batches")
+
+    assert train(tmp_path / "a", 4) + train(tmp_path / "a", 9) == train(tmp_path / "b", 9)
+
+
 def test_a_run_that_has_not_stepped_yet_resumes(tmp_path):
+    unbroken = Run()
+    want = [unbroken.step() for _ in range(7)]
     first = Run()
     with first.manager(tmp_path) as manager:
-        manager.save(0)
-    want = [first.step() for _ in range(7)]
+        manager.save(0)  # its loader has not begun, and so draws its seed now
+    assert [first.step() for _ in range(7)] == want
     second = Run(seed=1)
     second.step()
     assert second.manager(tmp_path).restore() == 0
@@ -65,9 +113,12 @@ def test_a_run_that_has_not_stepped_yet_resumes(tmp_path):
     assert [second.step() for _ in range(7)] == want
 
 
-@pytest.mark.parametrize("scheme", ["file", "s3", "gs"])
-def test_saving_draws_no_random_number_even_when_it_retries(scheme, bucket):
+@pytest.mark.parametrize(
+    ("scheme", "transport"), [("file", "auto"), ("s3", "auto"), ("s3", "fsspec"), ("gs", "auto")]
+)
+def test_saving_draws_no_random_number_even_when_it_retries(scheme, transport, bucket):
     run = Run()
+    run.step()
     seed_all(3)
     want = draws()
     seed_all(3)
@@ -81,8 +132,9 @@ def test_saving_draws_no_random_number_even_when_it_retries(scheme, bucket):
         return False
 
     bucket.intercept = fail_a_listing
-    with run.manager(**bucket.at("run", scheme), keep=1) as manager:
-        manager.save(0)  # its loader has not begun, and so draws a seed
+    config = shardload.Config(transport=transport)
+    with run.manager(**bucket.at("run", scheme), keep=1, config=config) as manager:
+        manager.save(0)
         manager.save(1)
     assert draws() == want
     assert scheme == "file" or not hiccups
@@ -192,6 +244,28 @@ def test_a_scheduler_that_keeps_its_own_method_gets_its_own_back(tmp_path):
     model, _, scheduler = make()
     restore(tmp_path, model, state={"lr": scheduler})
     assert scheduler.phase == scheduler.cool
+
+
+def test_a_schedule_that_numpy_computes_resumes_exactly(tmp_path):
+    def train(folder, steps):
+        seed_all(0)
+        optimizer = torch.optim.AdamW((model := make_model()).parameters())
+        kinds = torch.optim.lr_scheduler
+        parts = [
+            kinds.LambdaLR(optimizer, lambda step: numpy.cos(step / 9)),
+            kinds.MultiStepLR(optimizer, numpy.array([1, 3])),
+        ]
+        scheduler = kinds.ChainedScheduler(parts)
+        with CheckpointManager(folder, model, optimizer=optimizer, state={"lr": scheduler}) as run:
+            for step in range((run.restore() or 0) + 1, steps):
+                take_step(model, optimizer)
+                scheduler.step()
+                run.save(step)
+        assert type(optimizer.param_groups[0]["lr"]) is numpy.float64
+        return model.state_dict()
+
+    train(tmp_path / "broken", 3)
+    assert_same(train(tmp_path / "broken", 5), train(tmp_path / "unbroken", 5))
 
 
 class Tagged(torch.Tensor):

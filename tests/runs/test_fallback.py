@@ -11,6 +11,7 @@ import torch
 
 import shardload
 from shardload import CheckpointManager, Config, CorruptCheckpointError
+from shardload._runs.run_folder import RunFolder
 from shardload._storage.uploads import s3
 from tests.support.compare import assert_same
 from tests.support.runs import Run, cut, flip, make_model
@@ -257,3 +258,14 @@ def test_a_damaged_step_that_cannot_be_moved_stays_until_it_can(bucket):
     assert run.steps() == [0, 1]
     headers = bucket.writes.sent("copy")[-1].headers
     assert headers["x-amz-copy-source-server-side-encryption-customer-key"]
+
+
+def test_a_step_that_vanishes_with_none_after_it_is_an_error(tmp_path):
+    model, version = saved(tmp_path, [0, 1]), RunFolder.version
+
+    def after_removal(folder, number):
+        (tmp_path / "step-1.pt").unlink(missing_ok=True)
+        return version(folder, number)
+
+    with mock.patch.object(RunFolder, "version", after_removal), pytest.raises(FileNotFoundError):
+        CheckpointManager(tmp_path, model).restore()

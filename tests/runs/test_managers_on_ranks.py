@@ -1,6 +1,8 @@
 """Ranks as threads. They share the random generators, which integration/ tests on real ranks."""
 
+import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 
 import shardload
 from shardload import CheckpointManager, MismatchError
+from shardload._runs.object_states import ObjectStates
+from shardload._runs.run_folder import RunFolder
 from tests.support.bucket import patient
 from tests.support.runs import Box, flip, said
 from tests.support.simulated import outcomes_of_ranks, run_ranks
@@ -148,3 +152,36 @@ def test_shared_state_that_differs_is_warned_of(tmp_path):
 
     with pytest.warns(UserWarning, match=r"'state.data.value'.*rank_state="):
         run_ranks(2, rank)
+
+
+@pytest.mark.filterwarnings("ignore:.*saves nothing")
+def test_a_step_that_only_one_rank_repeats_is_refused_on_all(tmp_path):
+    def rank(group):
+        with CheckpointManager(tmp_path, Counting(0), group=group) as run:
+            run.save(0)
+            with pytest.raises(MismatchError, match="saves step"):
+                run.save(group.rank())
+
+    run_ranks(2, rank)
+
+
+@pytest.mark.parametrize("scheme", ["file", "s3"])
+@pytest.mark.parametrize("moment", ["open", "read"])
+def test_a_step_that_a_running_job_removes_gives_way_to_its_next(scheme, moment, bucket):
+    folder = bucket.folder / "run"
+    save(2, folder, steps=(0, 1), own_bytes=1 << 20)
+    (folder / "step-1.pt").rename(folder / "next")
+    owner, name = (RunFolder, "version") if moment == "open" else (ObjectStates, "read")
+    usual, lock = getattr(owner, name), threading.Lock()
+
+    def after_a_save(*arguments):
+        with lock:
+            if (folder / "next").exists():
+                (folder / "next").rename(folder / "step-1.pt")
+                (folder / "step-0.pt").unlink()
+        return usual(*arguments)
+
+    with mock.patch.object(owner, name, after_a_save):
+        restored = restore(2, **bucket.at("run", scheme))
+    steps = [0, 1] if moment == "read" else [1]  # it may be open, or have been read ahead
+    assert restored in [[(step, 0, 0, 0), (step, 1, 1, 1)] for step in steps]

@@ -10,6 +10,7 @@ import torch
 
 import shardload
 from shardload import CheckpointManager, Config
+from shardload._runs import listing
 from shardload._storage.location import Location
 from shardload._storage.sink import Sink
 from tests.support.runs import cut, said
@@ -36,8 +37,51 @@ def test_keep_goes_by_numbers_and_spans_restarts(tmp_path):
     assert saved([], tmp_path, keep=1) == [8, 9, 10]
     assert saved([11, 100], tmp_path, keep=3) == [10, 11, 100]
     assert len(os.listdir(tmp_path)) == 4
-    ancestors = torch.load(tmp_path / "step-100.pt")["shardload"]["ancestors"]
-    assert sorted(ancestors.values()) == [9, 10, 11]
+
+
+def test_a_header_does_not_grow_with_the_steps_or_with_restarts_that_are_gone(tmp_path):
+    def ancestors(step):
+        return list(torch.load(tmp_path / f"step-{step}.pt")["shardload"]["ancestors"].values())
+
+    saved(range(4), tmp_path)
+    saved(range(4, 8), tmp_path)
+    assert (ancestors(3), ancestors(7)) == ([], [3])
+    assert saved([8, 9], tmp_path, keep=2) == [8, 9]
+    assert (ancestors(8), ancestors(9)) == ([3, 7], [7])
+
+
+def test_a_large_folder_is_not_listed_after_every_save(tmp_path):
+    saved([3000], tmp_path)
+    for step in range(3000):
+        (tmp_path / f"step-{step}.pt").touch()
+    with manager(tmp_path) as run:
+        run.restore()
+        with mock.patch.object(listing, "names_in", wraps=listing.names_in) as names_in:
+            for step in range(3001, 3006):
+                run.save(step)
+    assert names_in.call_count == 1
+
+
+def test_a_job_that_branched_off_leaves_the_later_steps_of_the_first(tmp_path):
+    with manager(tmp_path) as first, manager(tmp_path, keep=1) as second:
+        first.save(1)
+        first.steps()
+        second.restore()
+        first.save(2)
+        first.steps()
+        shutil.copy(tmp_path / "step-1.pt", tmp_path / "step-0.pt")
+        second.save(3)
+        with pytest.warns(UserWarning, match="another job"):
+            assert second.steps() == [0, 2, 3]
+
+
+def test_the_last_step_may_be_saved_again_after_the_loop(tmp_path):
+    with pytest.warns(UserWarning, match="step 1 already"):
+        assert saved([0, 1, 1], tmp_path) == [0, 1]
+    before = contents(tmp_path)
+    with pytest.warns(UserWarning, match="step 1 already"):
+        saved([1], tmp_path)  # a run that had finished is started again
+    assert contents(tmp_path) == before
 
 
 def test_keep_leaves_what_has_only_the_number_of_one_of_its_steps(tmp_path):
@@ -134,7 +178,7 @@ def test_a_run_cannot_start_over_in_its_folder(tmp_path):
     with pytest.raises(FileExistsError, match=r"already has step 5.*Call restore\(\) first"):
         run.save(6)
     run.restore()
-    for step, error in [(5, FileExistsError), (0, ValueError), (-1, ValueError), (6.0, TypeError)]:
+    for step, error in [(0, ValueError), (-1, ValueError), (6.0, TypeError)]:
         with pytest.raises(error):
             run.save(step)
     run.save(torch.tensor(6))

@@ -60,12 +60,15 @@ class Steps:
     def save(self, step: int, metrics: Any) -> None:
         channel, storage = self._channel(), self.storage
 
-        def prepare() -> tuple[int, str]:
+        def prepare() -> tuple[int | None, str]:
             # Or saves could outrun Ray's polls, and pile up beyond `num_to_keep`.
             self.wait(until_listed=channel.rank == 0)
-            return next_step(step, self._last, storage.location.name), reports.metrics_text(metrics)
+            text = reports.metrics_text(metrics)
+            return next_step(step, self._last, storage.location.name, channel), text
 
         number, text = channel.together(prepare)
+        if number is None:
+            return
         if self._last is None:
             if (found := self._look(channel)).saved:
                 raise FileExistsError(
