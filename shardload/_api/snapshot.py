@@ -21,8 +21,7 @@ def snapshot(
     """Copy a folder and its subfolders into the cache, for any tool that wants a path.
 
     The copy appears whole or not at all. It is made once, however many processes ask, and is used
-    again while it is intact and the store has the same versions. Do not write to it, and
-    ask again after the machine has restarted: that call finds what a power cut has lost.
+    again while it is intact and the store has the same versions. Do not write to it.
 
     Args:
         uri: A folder that can be listed, as a path or a URI.

@@ -114,11 +114,7 @@ def write(fd: int, data: memoryview, position: int) -> None:
                 done = os.pwrite(direct, pages, position + lead)
             finally:
                 os.close(direct)
-    write_through_cache(fd, data[:lead], position)
-    write_through_cache(fd, data[lead + done :], position + lead + done)
-
-
-def write_through_cache(fd: int, data: memoryview, position: int) -> None:
-    while data:
-        count = os.pwrite(fd, data, position)
-        data, position = data[count:], position + count
+    for rest, at in ((data[:lead], position), (data[lead + done :], position + lead + done)):
+        while rest:
+            count = os.pwrite(fd, rest, at)
+            rest, at = rest[count:], at + count

@@ -1,9 +1,8 @@
 """Copies whole objects into files. To a session it is a load, whose records tile each object."""
 
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,39 +72,29 @@ class _Copy:
         self.path, self.file, self._source = path, file, builder.source
         self._stored: StoredChecksum | None = None
         self._zip: TorchZip | None = None
-        self._why = ""  # the store has none
-        self._announces_crcs = False
-        reading, own = builder.reading, list[Record]()
+        reading, why, own = builder.reading, "", list[Record]()
         if reading.checksum and file.size:
+            try:
+                self._stored = self._source.checksum(file)
+            except NoChecksum as reason:
+                why = str(reason)
             cached = CachedFile(self._source, file, index, b"", reading.fresh)
-            steps: list[Callable[[], None]]
-            steps = [self._ask_the_store, partial(self._look_inside, builder, cached)]
-            in_parallel(self._source, lambda step: step(), steps)
+            self._zip = TorchZip.of(builder, cached)
             if self._zip:
                 own = list(self._zip.records())
-            elif self._announces_crcs and not self._stored:
+            elif not self._stored:
                 own = headers.records_with_crcs(builder, cached)
         self.is_verifiable = bool(self._stored or own or not file.size)
         if reading.required and not self.is_verifiable and headers.holds_tensors(path.name):
             raise MismatchError(
-                f"{file.name} cannot be verified: the file has no checksum, and {self._why}. "
-                "Upload it to S3 or GCS with a CRC, or drop checksum='required'."
+                f"{file.name} cannot be verified: the file has no checksum, and {why}. Upload it "
+                "to S3 or GCS with a CRC, or drop checksum='required'."
             )
         whole = [Record(index, path.name, 0, file.size)] if file.size else []
         self.records = own or whole
         stored = None if self._zip else self._stored
         # Checked as the bytes arrive, so that only what fails is read again.
         self.check = ObjectCheck(stored, ()) if stored and stored.is_joinable else None
-
-    def _ask_the_store(self) -> None:
-        try:
-            self._stored = self._source.checksum(self.file)
-        except NoChecksum as reason:
-            self._why = str(reason)
-
-    def _look_inside(self, builder: ManifestBuilder, cached: CachedFile) -> None:
-        self._zip = TorchZip.of(builder, cached)
-        self._announces_crcs = headers.announces_crcs(cached)
 
     def check_the_rest(self) -> None:
         """On the copy, since a hash takes the bytes in order."""
@@ -143,4 +132,5 @@ def _transfer(
     allocation.destinations = into
     # `_Copy` sees to what those two would.
     options = replace(options, reading=replace(options.reading, thorough=False, required=False))
-    Checkpoint(options, Channel(), source, manifest).read(allocation, (), "cpu")
+    with into.syncing():
+        Checkpoint(options, Channel(), source, manifest).read(allocation, (), "cpu")

@@ -1,7 +1,8 @@
-"""A snapshot in the making."""
+"""A snapshot in the making. Once `finish` returns, all of it is on the disk."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from shardload._snapshot.inventory import Inventory, Item
 from shardload._snapshot.tree import Tree
 from shardload._storage import origin
 
+_PARALLEL_SYNCS = 16
+
 
 class Draft:
     """`keys` has, for each file that is copied whole, what another copy of it must have too."""
@@ -25,8 +28,10 @@ class Draft:
     ) -> None:
         self._folder, self._tree, self._keys = folder, tree, keys
         self._items: Inventory = {}
-        folders = {folder / up for name in (*tree, *placeholders) for up in Path(name).parents}
-        for path in sorted({folder.parent, *folders}):
+        self._folders = {
+            folder / up for name in (*tree, *placeholders) for up in Path(name).parents
+        }
+        for path in sorted({folder.parent, *self._folders}):
             path.mkdir(0o700)
         for name in placeholders:
             self._add(name, b"")
@@ -88,7 +93,13 @@ class Draft:
         self._add(origin.FILE_NAME, described.to_bytes())
 
     def finish(self) -> None:
-        inventory.write(self._folder.parent, self._items)
+        paths = [*(self._folder / name for name in self._items), *self._folders]
+        # Together, so that they share the disk's flushes.
+        with ThreadPoolExecutor(_PARALLEL_SYNCS, thread_name_prefix="shardload") as pool:
+            synced = pool.map(inventory.sync, paths)
+            inventory.write(self._folder.parent, self._items)
+            list(synced)
+        inventory.sync(self._folder.parent)
 
     def _add(self, name: str, data: bytes) -> None:
         """A file that is no copy."""

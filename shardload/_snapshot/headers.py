@@ -64,13 +64,12 @@ def stand_in_for(source: Source, file: File, *, checksum: bool) -> bytes:
     )
 
 
-def announces_crcs(cached: CachedFile) -> bool:
-    is_safetensors = cached.name.endswith(".safetensors")
-    return is_safetensors and header_crcs.is_announced(cached.read(0, min(cached.size, 64)))
-
-
 def records_with_crcs(builder: ManifestBuilder, cached: CachedFile) -> list[Record]:
-    """They tile a file that `announces_crcs`. There are none unless each tensor has its CRC."""
+    """They tile a safetensors file that has CRCs of its own. Any other file has none."""
+    if not cached.name.endswith(".safetensors"):
+        return []
+    if not header_crcs.is_announced(cached.read(0, min(cached.size, 64))):
+        return []
     own = ManifestBuilder(builder.source, builder.reading)
     safetensors.read(own, cached)
     if not all(record.has_crc for record in own.records):

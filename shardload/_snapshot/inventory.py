@@ -1,39 +1,29 @@
-"""What a finished copy holds, by which it is known to be intact.
+"""What a finished copy holds, by which it is known to be intact."""
 
-Nothing is synced. A stamp holds only until the machine restarts, so what a power cut loses fails
-its CRC.
-"""
-
-import functools
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from zlib_ng import zlib_ng
+
 from shardload._base.config import MIB
 from shardload._distributed.node import this_node
-from shardload._native.kernel_files import text_of
-from shardload._storage.source import CRC_32
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _FILE_NAME = ".inventory.json"  # beside the copy
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-# The size comes first.
-Stamp = list[int | str]
 
 
 class Item(NamedTuple):
     key: str  # of the object and version that it is a whole copy of, or else empty
     is_verified: bool
     crc: int
-    stamp: Stamp  # while this holds, nothing has written to the file, and no write was lost
+    stamp: list[int]  # while this holds, nothing has written to the file
 
 
 Inventory = dict[str, Item]  # by relative path
@@ -47,28 +37,32 @@ def on_all_cores(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
         pool.shutdown(cancel_futures=True)
 
 
-@functools.cache
-def _this_boot() -> str:
-    """Where the kernel does not say, each process is taken for a new one."""
-    return text_of(_BOOT_ID) or uuid.uuid4().hex
-
-
-def stamp_of(path: Path) -> Stamp:
+def stamp_of(path: Path) -> list[int]:
     status = path.lstat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, _this_boot()]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def crc_of(path: Path) -> int:
     crc, block = 0, memoryview(bytearray(MIB))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(block):
-            crc = CRC_32.update(block[:count], crc)
+            crc = zlib_ng.crc32(block[:count], crc)
     return crc
+
+
+def sync(path: Path) -> None:
+    """Of a file or a folder."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def write(parent: Path, inventory: Inventory) -> None:
     draft = parent / f"{_FILE_NAME}.{os.urandom(8).hex()}"
     draft.write_text(json.dumps(inventory))
+    sync(draft)
     draft.replace(parent / _FILE_NAME)
 
 
@@ -100,7 +94,7 @@ def is_intact(folder: Path, *, thorough: bool) -> bool:
     except OSError:
         return False
     now = {name: item for name, item in zip(inventory, items, strict=True) if item}
-    if len(now) == len(inventory) and now != inventory:  # after a chmod, a new link or a restart
+    if len(now) == len(inventory) and now != inventory:  # after a chmod, or a new link
         with suppress(OSError):
             write(folder.parent, now)
     return len(now) == len(inventory)

@@ -14,6 +14,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -163,19 +164,21 @@ class _Maker:
                 if stand_ins:
                     draft.add_stand_ins(options, source, stand_ins)
                 draft.copy(options, source)
-            tree.require_same(options.location.name, files, self._files_now())
-            draft.finish()
+            with ThreadPoolExecutor(1, thread_name_prefix="shardload") as pool:
+                finished = pool.submit(draft.finish)
+                tree.require_same(options.location.name, files, self._files_now())
+                finished.result()
             self._publish(work, path)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
     def _files_now(self) -> Tree:
-        location, (names, files, *_) = self._options.location, self._wanted
+        location, names = self._options.location, self._wanted.names
         if location.scheme not in ("hf", "http", "https"):
-            return tree.read(self._source, names, likely=files)
+            return tree.read(self._source, names)
         # These keep each file's redirect, which would still lead to the old version.
         with Source(location, self._options.config) as source:
-            return tree.read(source, names, likely=files)
+            return tree.read(source, names)
 
     def _reserve(self, nbytes: int) -> Reservation:
         """This process gives up its own earlier snapshots, but only if the cache is full."""
@@ -199,6 +202,8 @@ class _Maker:
                 return
             final.rename(damaged)
         work.rename(final)
+        for folder in (final.parent, self._cache.path):
+            inventory.sync(folder)
         shutil.rmtree(damaged, ignore_errors=True)
 
 

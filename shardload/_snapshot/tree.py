@@ -1,9 +1,6 @@
 """The files under a folder, each at its current version. No name leads outside the folder."""
 
-import operator
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from functools import partial
 from pathlib import PurePosixPath
 
 from shardload._base.errors import (
@@ -22,30 +19,17 @@ from shardload._types.manifest import File
 Tree = dict[str, File]  # by relative path
 
 
-def read(
-    source: Source, given: Collection[str] | None = None, *, likely: Collection[str] = ()
-) -> Tree:
-    """All that the folder lists, or else those of the `given` names that exist.
-
-    The versions of the `likely` names are asked for without waiting for the listing.
-    """
+def read(source: Source, given: Collection[str] | None = None) -> Tree:
+    """All that the folder lists, or else those of the `given` names that exist."""
     location, store, root = source.location, source.store, source.location.path
-    early: Tree = {}
-
-    def stat_early(name: str) -> list[str]:
-        with suppress(FileNotFoundError, PermissionError):  # the listing says what that means
-            early[name] = source.stat(store.join(root, name), 1)[0]
-        return []
-
-    steps = [partial(_listed, source), *(partial(stat_early, name) for name in likely)]
-    names = sorted(set(in_parallel(source, operator.call, steps)[0] if given is None else given))
+    names = sorted(set(_listed(source) if given is None else given))
     for name in names:
         require_inside(location.name, name)
     folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
 
     def stat(name: str) -> File | None:
         try:
-            return early.get(name) or source.stat(store.join(root, name), 1)[0]
+            return source.stat(store.join(root, name), 1)[0]
         except (FileNotFoundError, PermissionError) as error:
             if given is not None:  # without the right to list, the two look alike
                 return None

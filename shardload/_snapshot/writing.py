@@ -3,20 +3,23 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from zlib_ng import zlib_ng
 
-from shardload._distributed.devices import CPU
-from shardload._memory.allocator import free_bytes
+from shardload._base.config import MIB
 from shardload._memory.destinations import Destinations
 from shardload._native import direct_io
 from shardload._native.objects import bytes_of
 from shardload._snapshot import inventory
-from shardload._storage.source import CRC_32
 from shardload._types.manifest import Record
 from shardload._types.work import ReadItem
+
+_SYNC_EVERY_S = 0.02
 
 
 class Files(Destinations):
@@ -29,9 +32,7 @@ class Files(Destinations):
         super().__init__([torch.empty(0, dtype=torch.uint8, device="cpu")], self.items)
         self._records, self._paths = records, paths
         self._blocks: dict[Path, dict[int, tuple[int, int]]] = defaultdict(dict)
-        # What fits stays in the page cache, for the tool that reads it next.
-        self._is_direct = sum(record.nbytes for record in records) > (free_bytes(CPU) or 0) // 2
-        self._turns = {path: threading.Lock() for path in paths}
+        self._unsynced: set[Path] = set()
 
     def host_memory(self, item: ReadItem, start: int, stop: int) -> None:
         return None
@@ -39,16 +40,14 @@ class Files(Destinations):
     def place(self, item: ReadItem, data: torch.Tensor, start: int) -> None:
         record, block = self._records[item.record], bytes_of(data)
         path, at = self._paths[record.file], record.offset + start
-        self._blocks[path][at] = len(block), CRC_32.update(block, 0)
+        self._blocks[path][at] = len(block), zlib_ng.crc32(block)
         fd = os.open(path, os.O_WRONLY)
         try:
-            if self._is_direct:
-                direct_io.write(fd, block, at)
-            else:
-                with self._turns[path]:  # the kernel's own lock of the file makes its waiters spin
-                    direct_io.write_through_cache(fd, block, at)
+            direct_io.write(fd, block, at)
         finally:
             os.close(fd)
+        if len(block) >= MIB:
+            self._unsynced.add(path)
 
     def crc_of(self, path: Path) -> int:
         """Of the finished file. It is read only if a repair has cut it into other blocks."""
@@ -56,5 +55,23 @@ class Files(Destinations):
         for at, (nbytes, block) in sorted(self._blocks[path].items()):
             if at != end:
                 return inventory.crc_of(path)
-            crc, end = CRC_32.join(crc, block, nbytes), at + nbytes
+            crc, end = zlib_ng.crc32_combine(crc, block, nbytes), at + nbytes
         return crc
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Keeps the disk busy, or all of its time would come after the download's."""
+
+        def sync() -> None:
+            while not is_done.wait(_SYNC_EVERY_S):
+                for _ in range(len(self._unsynced)):
+                    inventory.sync(self._unsynced.pop())
+
+        is_done = threading.Event()
+        with ThreadPoolExecutor(1, thread_name_prefix="shardload") as pool:
+            try:
+                synced = pool.submit(sync)
+                yield
+            finally:
+                is_done.set()
+        synced.result()  # the kernel reports a failed write only once

@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 
 import shardload
 from shardload._cli.app import app
-from shardload._native import direct_io
-from shardload._snapshot import inventory, snapshots, writing
+from shardload._snapshot import inventory, snapshots
 from shardload._storage.cache.folder import CacheFolder
 from tests.support.caches import forked
 from tests.support.folders import contents_of, copies_in, write_model
@@ -37,7 +36,7 @@ def on_the_weights(bucket, action):
     once = threading.Lock()
 
     def intercept(request):
-        is_data = request.headers["Range"] not in (None, "bytes=0-0", "bytes=0-63")
+        is_data = request.headers["Range"] not in (None, "bytes=0-0")
         if is_data and request.path.endswith("toy/model.safetensors") and once.acquire(False):
             action()
 
@@ -121,35 +120,15 @@ def test_a_change_meanwhile_leaves_nothing(name, take, bucket, folder, config):
     assert contents_of(take()) == contents_of(folder)
 
 
-@pytest.mark.parametrize("lost", ["nothing", "bytes", "length", "file", "inventory"])
-def test_what_a_power_cut_lost_is_found_after_the_restart(lost, take, bucket, folder, monkeypatch):
-    path = take()
-    weights, status = path / "model.safetensors", (path / "model.safetensors").lstat()
-    {
-        "nothing": lambda: None,
-        "bytes": lambda: weights.write_bytes(bytes(status.st_size)),
-        "length": lambda: os.truncate(weights, 0),
-        "file": weights.unlink,
-        "inventory": lambda: os.truncate(path.parent / ".inventory.json", 0),
-    }[lost]()
-    if lost == "bytes":  # the times had reached the disk
-        lstat = Path.lstat
-
-        def as_before(each):
-            return status if os.path.samestat(now := lstat(each), status) else now
-
-        monkeypatch.setattr(Path, "lstat", as_before)
-    monkeypatch.setattr(inventory, "_this_boot", lambda: "the next")
-    bucket.take_counts()
-    assert take() == path and contents_of(path) == contents_of(folder)
-    assert (bucket.take_counts()["bytes"] < 100) == (lost == "nothing")
-    if lost == "nothing":  # it is read once for each restart
-        monkeypatch.setattr(inventory, "crc_of", None)
-        assert take() == path
-
-
-def test_processes_agree_on_the_boot():
-    assert inventory._this_boot.__wrapped__() == inventory._this_boot()
+def test_all_of_it_is_on_the_disk_before_it_appears(take, monkeypatch):
+    """So that a power cut cannot leave the name without the contents."""
+    events, sync, rename = [], os.fsync, os.rename
+    monkeypatch.setattr(os, "fsync", lambda fd: (sync(fd), events.append(os.fstat(fd).st_ino)))
+    monkeypatch.setattr(os, "rename", lambda *a, **k: (rename(*a, **k), events.append("rename")))
+    copy = take().parent
+    synced = set(events[: events.index("rename")])
+    assert {path.stat().st_ino for path in (copy, *copy.rglob("*"))} <= synced
+    assert copy.parent.stat().st_ino in events[events.index("rename") :]
 
 
 def test_threads_that_ask_at_once_share_one_download(take, bucket, folder):
@@ -244,10 +223,21 @@ def test_a_commit_on_the_hub_meanwhile_is_seen_past_the_old_redirect(tmp_path, c
             shardload.snapshot(**hub.at(""), config=config)
 
 
-@pytest.mark.parametrize("free", [0, 1 << 40])
-def test_it_goes_around_the_page_cache_only_if_memory_is_short(free, take, bucket, monkeypatch):
-    written, write = [], direct_io.write
-    monkeypatch.setattr(direct_io, "write", lambda *block: written.append(write(*block)))
-    monkeypatch.setattr(writing, "free_bytes", lambda _: free)
-    large = bucket.put("large/file.json", os.urandom((3 << 20) + 5)).parent
-    assert contents_of(take("large")) == contents_of(large) and bool(written) == (not free)
+def test_a_write_that_fails_in_the_background_is_not_lost(take, bucket, config, monkeypatch):
+    has_failed, sync = threading.Event(), inventory.sync
+
+    def fail_once(path):
+        if has_failed.is_set():
+            return sync(path)
+        has_failed.set()
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    def hold_back(request):
+        if (request.headers["Range"] or "").startswith(f"bytes={1 << 20}-"):
+            has_failed.wait(30)
+
+    bucket.put("large/file.json", bytes(2 << 20))
+    bucket.intercept = hold_back
+    monkeypatch.setattr(inventory, "sync", fail_once)
+    with pytest.raises(shardload.ShardloadError, match="Input/output error"):
+        take("large", config=replace(config, chunk_bytes=1 << 20))
