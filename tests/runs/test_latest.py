@@ -232,10 +232,14 @@ def test_whichever_request_fails_no_step_is_passed_over(scheme, status, code, er
             in_bucket(bucket, "run", scheme, config=Config(retries=0))
 
 
-def test_a_listing_on_gcs_has_pages_and_retries_that_leave_the_random_state(bucket):
+@pytest.mark.parametrize(
+    "garbled",
+    ['{"items": [', "[]", '{"items": [{"oame": "run/a"}]}', '{"prefixes": ["rUn/step-3/"]}'],
+)
+def test_a_listing_on_gcs_has_pages_and_retries_that_leave_the_random_state(garbled, bucket):
     make(bucket.folder / "run", "step-2.pt")
     first = {"items": [{"name": "run/"}, {"name": "run/step-1.pt"}], "nextPageToken": "a+b"}
-    answers = [(200, json.dumps(first)), (200, '{"items": ['), (503, "{}")]
+    answers = [(200, json.dumps(first)), (200, garbled), (503, "{}")]
 
     def intercept(request):
         if request.query.get("prefix") and request.query.get("pageToken") != "a+b":

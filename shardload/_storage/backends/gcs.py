@@ -5,9 +5,9 @@ A bearer token, not a signed URL: signing needs a private key, which most creden
 
 import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import gcsfs
@@ -71,6 +71,20 @@ class _GcsfsStore(FilesystemStore):
         return Transient(cause) if reason.retryable or is_outage else denied(name, cause)
 
 
+class _Page(NamedTuple):
+    names: list[str]
+    next_token: str
+
+
+def _parse_page(text: str, prefix: str) -> _Page:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        page = json.loads(text)
+        names = [*(item["name"] for item in page.get("items", ())), *page.get("prefixes", ())]
+        if all(name.startswith(prefix) for name in names):
+            return _Page(names, str(page.get("nextPageToken") or ""))
+    raise Transient("the listing is cut or garbled")
+
+
 class TokenStore(SignedStore):
     """It lists by itself too: gcsfs retries for half a minute, and draws on the global `random`."""
 
@@ -99,14 +113,15 @@ class TokenStore(SignedStore):
         query |= {"prefix": prefix, "fields": "items/name,prefixes,nextPageToken"}
         while True:
             url = f"{self.sdk.fs.base}b/{quote(bucket)}/o?{urlencode(query, quote_via=quote)}"
-            if isinstance(page := self.ask(folder, partial(self._page, folder, url)), Refusal):
+            page = self.ask(folder, partial(self._page, folder, prefix, url))
+            if isinstance(page, Refusal):
                 raise self.failure(folder, page)
-            names += (*(item["name"] for item in page.get("items", ())), *page.get("prefixes", ()))
-            if not (token := page.get("nextPageToken")):
+            names += page.names
+            if not page.next_token:
                 return [name.removeprefix(prefix) for name in dict.fromkeys(names)]
-            query["pageToken"] = token
+            query["pageToken"] = page.next_token
 
-    def _page(self, folder: str, url: str, transport: Transport) -> dict[str, Any] | Refusal:
+    def _page(self, folder: str, prefix: str, url: str, transport: Transport) -> _Page | Refusal:
         headers: dict[str, str] = {}
         with self.sdk.translating(folder):
             self.sdk.fs.credentials.apply(headers)
@@ -114,10 +129,7 @@ class TokenStore(SignedStore):
             text = reply.text(_LARGEST_PAGE)
         if reply.status != 200:
             return Refusal.of(reply.status, reply.headers.items(), text)
-        try:
-            return json.loads(text)
-        except ValueError:
-            raise Transient("the listing is cut or garbled") from None
+        return _parse_page(text, prefix)
 
     def request(self, path: str, *, ranged: bool) -> Request:
         if not path.partition("/")[2]:
