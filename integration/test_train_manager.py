@@ -173,6 +173,7 @@ def training_goes_on_during_a_save_and_then_one_worker_fails(folder):
         run.step()
 
 
+@pytest.mark.slow
 def test_a_run_on_two_workers(cluster, tmp_path):
     cases = [
         a_new_run_gets_the_first_weights_and_reports_beside_the_users_reports,
