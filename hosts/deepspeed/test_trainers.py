@@ -59,7 +59,8 @@ def test_latest_is_the_step_before_one_that_was_killed(run, older, newer, marks,
     assert kills.check_every_moment(root, run, older, newer, marks)
     copy = shutil.copytree(root / run, tmp_path / "run")
     unread = ["zero_to_fp32.py", "zero_to_torch.py", "training_args.bin"]
-    kills.check_every_cut(copy, older, newer, unread)
+    merged = ["model.safetensors"] if run.startswith("trainer") else []
+    kills.check_every_cut(copy, older, newer, unread, merged)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -72,15 +72,20 @@ def check_every_moment(root, run, older, newer, marks=()):
     return count
 
 
-def check_every_cut(run, older, newer, unread=()):
-    """Whichever file of `newer` is missing, empty or cut short, `older` is the latest step."""
+def check_every_cut(run, older, newer, unread=(), merged=()):
+    """Whichever file of `newer` is missing, empty or cut short, `older` is the latest step.
+
+    But the `merged` files, which only repeat what the step's shards hold, may be missing.
+    """
     step = run / newer
     for path in [step / name for name in sizes(step)] or [step]:
         if path.name not in unread:
             whole = path.read_bytes()
             for left in (whole[: len(whole) // 2], b"", None):
                 path.unlink() if left is None else path.write_bytes(left)
-                assert shardload.latest(run) == str(run / older), (path, left and len(left))
+                wanted = newer if left is None and path.name in merged else older
+                assert shardload.latest(run) == str(run / wanted), (path, left and len(left))
+                assert wanted == older or shardload.load(step)
             path.write_bytes(whole)
 
 
