@@ -49,7 +49,7 @@ def batches_of(selected: Selected, budget: int, *, in_order: bool) -> Batches:
     if divided:
         blocks, bundles = _bundle(replace(selected, skipped=selected.skipped | divided), tensors)
     # A store's checksum vouches for each byte once, so it could not check a second pass.
-    stored = {f for f, c in selected.manifest.object_checks.items() if isinstance(c, ObjectCheck)}
+    stored = _checked_by_store(selected)
     repeatable = frozenset(
         i for i in divided if records[i].has_crc or records[i].file not in stored
     )
@@ -70,8 +70,7 @@ def unneeded(selected: Selected, unwanted: set[str]) -> set[str]:
     """Those that no check of the others needs. A store's checksum takes all of its file."""
     if not unwanted:
         return set()
-    records, checks = selected.manifest.records, selected.manifest.object_checks
-    stored = {file for file, check in checks.items() if isinstance(check, ObjectCheck)}
+    records, stored = selected.manifest.records, _checked_by_store(selected)
     files = {
         name: stored & {records[i].file for i in records_under([info]) if not records[i].has_crc}
         for name, info in selected.tensors.items()
@@ -81,6 +80,12 @@ def unneeded(selected: Selected, unwanted: set[str]) -> set[str]:
         if not (kept := {name for name in unwanted if files[name] & needed}):
             return unwanted
         unwanted = unwanted - kept
+
+
+def _checked_by_store(selected: Selected) -> set[int]:
+    """The files that have a store's checksum."""
+    checks = selected.manifest.object_checks
+    return {file for file, check in checks.items() if isinstance(check, ObjectCheck)}
 
 
 def _share(blocks: Blocks, tensors: list[TensorInfo], apart: set[str]) -> Share:
