@@ -13,12 +13,9 @@ from shardload._model.locating import STEP_HEADER, STEP_MODEL
 from shardload._planning.selection import Selection
 from shardload._read.checkpoint import run
 from shardload._read.options import LoadOptions
-from shardload._runs.step_names import own_name as file_name
 from shardload._storage.location import Location
 from shardload._types.manifest import Manifest
 from shardload._types.tree import mapping_of
-
-__all__ = ["Header", "file_name", "header_of", "read_header"]
 
 VERSION = 1
 HEADER, MODEL = STEP_HEADER, STEP_MODEL
